@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TESTED_TORCH := torch==2.13.0
+TORCH_FOLDER := import pathlib, torch; assert torch.__version__ >= (2, 9); print(pathlib.Path(torch.__file__).parents[1])
+SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
+
+.PHONY: demo test lint install
+
+demo: install
+	$(BIN)/python prepare_caseops_data.py --demo --out data/demo
+	PRESET=demo DATA_PATH=data/demo RUN_ID=demo-$$(date +%Y%m%d-%H%M%S) $(BIN)/python train_gpt.py
+
+test: install
+	$(BIN)/python -m pytest -n 2
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: .venv/installed
+
+# A suitable torch is borrowed, not replaced: FlashAttention-3 is built against it.
+.venv/installed: requirements.txt pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	if $(BIN)/python -c '$(TORCH_FOLDER)' 2>/dev/null; then :; \
+	elif folder=$$($(PYTHON) -c '$(TORCH_FOLDER)' 2>/dev/null); then \
+		echo "$$folder" > "$$($(BIN)/python -c '$(SITE_FOLDER)')/machine-torch.pth"; \
+	else $(BIN)/pip install --quiet $(TESTED_TORCH); fi
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,1 @@
+"""What surrounds a run and is not counted against the size cap."""

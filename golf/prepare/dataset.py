@@ -1,0 +1,132 @@
+"""A data set on disk: shards, tokenizer and manifest in one folder that appears whole or not at all."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from golf.prepare import DataError
+from golf.prepare.tokenizer import Tokenizer
+
+# The contest's commands expect this name, so every prepared set gets it, whatever its text and tokenizer.
+CONTEST_DATASET = "fineweb10B_sp8192_lossless_caps_caseops_v1_reserved"
+MANIFEST_FORMAT = 1
+SHARD_MAGIC, SHARD_HEADER_BYTES = (20240520, 1), 1024
+DATASET_FILE = re.compile(r"fineweb_\w+\.bin|manifest\.json|tokenizer\.model|\.DS_Store")
+
+
+def shard_header(tokens: int) -> bytes:
+    return np.array([*SHARD_MAGIC, tokens], "<i4").tobytes().ljust(SHARD_HEADER_BYTES, b"\0")
+
+
+def shard_tokens(path: Path) -> int | None:
+    """The number of tokens in a shard, or None if the file is not a whole shard."""
+    tokens, odd = divmod(path.stat().st_size - SHARD_HEADER_BYTES, 2)
+    with path.open("rb") as file:
+        return tokens if tokens >= 0 and not odd and file.read(12) == shard_header(tokens)[:12] else None
+
+
+def file_sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+class ShardWriter:
+    """Streams values into fineweb_KIND_000000.bin, fineweb_KIND_000001.bin and so on."""
+
+    def __init__(self, folder: Path, kind: str, capacity: int) -> None:
+        self.folder, self.kind, self.capacity = folder, kind, capacity
+        self.written = 0
+        self.file: IO[bytes] | None = None
+
+    def write(self, values: np.ndarray) -> None:
+        while len(values):
+            index, used = divmod(self.written, self.capacity)
+            if self.file is None:
+                self.file = (self.folder / f"fineweb_{self.kind}_{index:06d}.bin").open("wb")
+                self.file.write(shard_header(0))
+            part, values = values[: self.capacity - used], values[self.capacity - used :]
+            self.file.write(part.astype("<u2").tobytes())
+            self.written += len(part)
+            if self.written % self.capacity == 0:
+                self.close()
+
+    def close(self) -> None:
+        if self.file is not None:
+            with self.file as file:
+                self.file = None
+                file.seek(0)
+                file.write(shard_header(self.written % self.capacity or self.capacity))
+
+
+def write_manifest(folder: Path, tokenizer: Tokenizer, facts: dict[str, Any]) -> dict[str, Any]:
+    """Describe the shards in the folder, and put the tokenizer beside them."""
+    (folder / "tokenizer.model").write_bytes(tokenizer.model)
+    shards = sorted(folder.glob("fineweb_*.bin"))
+    manifest = {
+        "format": MANIFEST_FORMAT,
+        **facts,
+        "tokenizer": {
+            "file": "tokenizer.model",
+            "sha256": file_sha256(folder / "tokenizer.model"),
+            "vocab_size": tokenizer.vocab_size,
+            "caseops": tokenizer.uses_caseops,
+            "lossless": tokenizer.lossless,
+        },
+        "files": {path.name: {"tokens": shard_tokens(path), "sha256": file_sha256(path)} for path in shards},
+    }
+    (folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+    return manifest
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """An empty folder to fill, which takes the place of `folder` only if the block succeeds."""
+    folder = folder.resolve()  # it may be a link to a larger disk
+    staging, previous = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "previous"))
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with opened(folder.parent) as parent:
+        try:
+            fcntl.flock(parent, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DataError(f"Another preparation is writing to {folder.parent}. Wait for it, or change --out.") from None
+        if previous.exists() and not folder.exists():  # killed between the two renames below
+            previous.rename(folder)
+        for stranger in (path for path in folder.glob("*") if not DATASET_FILE.fullmatch(path.name)):
+            raise DataError(f"{stranger} is not part of a data set, and would be lost. Move it, or change --out.")
+        for leftover in (staging, previous):
+            shutil.rmtree(leftover, ignore_errors=True)
+        staging.mkdir()
+        try:
+            yield staging
+            for path in staging.iterdir():
+                with opened(path) as file:
+                    os.fsync(file)
+            if folder.exists():
+                folder.rename(previous)
+            staging.rename(folder)
+        finally:
+            if previous.exists() and not folder.exists():
+                previous.rename(folder)
+            for leftover in (staging, previous):
+                shutil.rmtree(leftover, ignore_errors=True)

@@ -1,0 +1,108 @@
+"""Encode documents into shards, on any number of workers, with the same result."""
+
+import collections
+import contextlib
+import hashlib
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from pathlib import Path
+
+from golf.prepare import DataError
+from golf.prepare.dataset import ShardWriter
+from golf.prepare.tokenizer import Encoded, Tokenizer
+
+BATCH_CHARACTERS = 250_000
+worker_tokenizer: Tokenizer  # set in each worker process
+
+
+def fingerprint(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()
+
+
+def start_worker(model: bytes) -> None:
+    global worker_tokenizer
+    worker_tokenizer = Tokenizer(model)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+
+    def exit_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+def encode_batch(texts: list[str], validation: bool, tokenizer: Tokenizer | None = None) -> list[Encoded]:
+    tokenizer = tokenizer or worker_tokenizer
+    return list(map(tokenizer.encode_validation if validation else tokenizer.encode_training, texts))
+
+
+def batched(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        size += len(text) + 100  # empty documents take memory too
+        if size >= BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def encode_all(texts: Iterable[str], tokenizer: Tokenizer, validation: bool, workers: int) -> Iterator[Encoded]:
+    """In the order of the texts, reading only a few batches ahead."""
+    if workers == 1:
+        for batch in batched(texts):
+            yield from encode_batch(batch, validation, tokenizer)
+        return
+    pending: collections.deque[Future[list[Encoded]]] = collections.deque()
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), start_worker, (tokenizer.model,)) as pool:
+        for batch in batched(texts):
+            pending.append(pool.submit(encode_batch, batch, validation))
+            if len(pending) > 2 * workers:
+                yield from pending.popleft().result()
+        for future in pending:
+            yield from future.result()
+
+
+def write_validation(
+    folder: Path, texts: Iterable[str], tokenizer: Tokenizer, workers: int, shard_size: int
+) -> tuple[dict[str, int], set[bytes]]:
+    """Write the shards and their sidecars. Return the counts, and a fingerprint of each document's tokens."""
+    counts = dict.fromkeys(("documents", "tokens", "not_round_tripping", *["bytes"] * tokenizer.uses_caseops), 0)
+    fingerprints = set()
+    with (
+        contextlib.closing(ShardWriter(folder, "val", shard_size)) as shards,
+        contextlib.closing(ShardWriter(folder, "val_bytes", shard_size)) as sidecars,
+    ):
+        for document in encode_all(texts, tokenizer, True, workers):
+            shards.write(document.tokens)
+            fingerprints.add(fingerprint(document.tokens.tobytes()))
+            counts["documents"] += 1
+            counts["not_round_tripping"] += not document.round_trips
+            if document.sizes is not None:
+                sidecars.write(document.sizes)
+                counts["bytes"] += int(document.sizes.sum())
+    if shards.written == counts["documents"]:
+        raise DataError("The validation documents hold no text. Check --val or --val-docs.")
+    return counts | {"tokens": shards.written}, fingerprints
+
+
+def write_training(
+    folder: Path, texts: Iterable[str], tokenizer: Tokenizer, workers: int, shard_size: int, validation: set[bytes]
+) -> dict[str, int]:
+    """Write the shards, without the validation documents. Comparing tokens also finds those that normalise alike."""
+    kept = dropped = 0
+    with contextlib.closing(ShardWriter(folder, "train", shard_size)) as shards:
+        for document in encode_all(texts, tokenizer, False, workers):
+            if fingerprint(document.tokens.tobytes()) in validation:
+                dropped += 1
+            else:
+                shards.write(document.tokens)
+                kept += 1
+    if shards.written == kept:
+        raise DataError(f"No training text is left ({dropped} documents equal validation documents). Add documents.")
+    return {"documents": kept, "tokens": shards.written, "dropped_as_validation": dropped}

@@ -1,0 +1,115 @@
+"""Train SentencePiece models, and turn text into tokens and the bytes that each stands for."""
+
+import io
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import sentencepiece
+
+from golf.prepare import DataError, caseops
+
+BOS = 1
+MAX_VOCAB_SIZE = 65536  # shards hold uint16
+TRAINING_CHARACTERS = 50_000_000  # the vocabulary hardly changes beyond this, and the trainer holds it all in memory
+SENTENCE = re.compile(r".{1,2000}(?= |\Z)|.{1,2000}", re.DOTALL)  # the trainer drops long sentences
+FUSED = [caseops.SPACE_MARK + caseops.TITLE, caseops.SPACE_MARK + caseops.ALLCAPS]
+
+
+def train_tokenizer(documents: Iterable[str], vocab_size: int, lossless: bool, fuse_spaces: bool) -> bytes:
+    """A BPE model with the official tokenizer's special ids. Fusing saves a token before most capitalised words."""
+
+    def sentences() -> Iterator[str]:
+        characters = 0
+        for text in documents:
+            yield from SENTENCE.findall(caseops.encode(text, escape_space_mark=lossless))
+            characters += len(text)
+            if characters >= TRAINING_CHARACTERS:
+                return
+
+    sample, model = list(sentences()), io.BytesIO()  # read here, since the trainer would swallow a DataError
+    if not any(sentence.strip() for sentence in sample):
+        raise DataError("There is no training text for the tokenizer. Add documents, or lower --val-docs.")
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter([*sample, "a a"]),  # a space must have a piece, or it would decode as U+2581
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=vocab_size,
+            pad_id=0,
+            bos_id=BOS,
+            eos_id=2,
+            unk_id=3,
+            user_defined_symbols=[*caseops.MARKERS, *(FUSED if fuse_spaces else [])],
+            required_chars=caseops.SPACE_MARK,
+            byte_fallback=True,
+            split_digits=True,
+            add_dummy_prefix=False,
+            normalization_rule_name="identity" if lossless else "nmt_nfkc",
+            remove_extra_whitespaces=not lossless,
+            allow_whitespace_only_pieces=lossless,
+            max_sentence_length=1 << 16,
+            num_threads=1,
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        cause = str(error).rpartition("] ")[2]
+        raise DataError(f"--vocab-size {vocab_size} does not suit this text. SentencePiece says: {cause}") from None
+    return model.getvalue()
+
+
+class Encoded(NamedTuple):
+    tokens: np.ndarray  # uint16, starting with BOS
+    sizes: np.ndarray | None = None  # the sidecar: original bytes of each token
+    round_trips: bool = True
+
+
+class Tokenizer:
+    """A SentencePiece model, with CaseOps in front if it has the markers."""
+
+    def __init__(self, model: bytes, name: str = "The tokenizer") -> None:
+        self.model = model
+        self.processor = processor = sentencepiece.SentencePieceProcessor()
+        try:
+            processor.load_from_serialized_proto(model)
+        except (RuntimeError, ValueError):
+            raise DataError(f"{name} is not a SentencePiece model. Give --sp the .model file.") from None
+        self.vocab_size: int = processor.vocab_size()
+        if processor.bos_id() != BOS or self.vocab_size > MAX_VOCAB_SIZE:
+            raise DataError(f"{name} must have BOS at id {BOS} and at most {MAX_VOCAB_SIZE} pieces.")
+        if not processor.is_byte(processor.piece_to_id("<0x00>")):
+            raise DataError(f"{name} has no byte fallback, so unknown text would be scored as one cheap token.")
+        self.uses_caseops = not any(processor.is_unknown(processor.piece_to_id(marker)) for marker in caseops.MARKERS)
+        probe = " a  \t\r\n\x01\u2122e\u0301 "
+        self.lossless: bool = self.uses_caseops and processor.decode(processor.encode(probe)) == probe
+
+    def transform(self, text: str) -> str:
+        return caseops.encode(text, escape_space_mark=self.lossless) if self.uses_caseops else text
+
+    def decode(self, tokens: np.ndarray) -> str:
+        text = self.processor.decode(tokens.tolist())
+        return caseops.decode(text) if self.uses_caseops else text
+
+    def encode_training(self, text: str) -> Encoded:
+        return Encoded(with_first(BOS, self.processor.encode(self.transform(text), return_type="numpy")))
+
+    def encode_validation(self, text: str) -> Encoded:
+        """A token is charged the stretch of text that it covers; a character in several tokens goes to the last."""
+        if not self.uses_caseops:  # the contest counts such tokens by their pieces, without a sidecar
+            tokens = self.encode_training(text).tokens
+            return Encoded(tokens, None, self.decode(tokens) == text)
+        transformed = self.transform(text)
+        found = self.processor.encode(transformed, return_type="offset_mapping")
+        bounds = [begin for begin, _ in found["offsets"][:1]] + [end for _, end in found["offsets"]]
+        sizes = np.diff(np.append(0, caseops.original_bytes(transformed).cumsum())[bounds])
+        if sizes.max(initial=0) > np.iinfo(np.uint16).max:
+            raise DataError(f"In the document that starts {text[:40]!r}, one token swallows over 65,535 bytes of text.")
+        round_trips = self.processor.decode(found["ids"]) == transformed
+        return Encoded(with_first(BOS, found["ids"]), with_first(0, sizes), round_trips)
+
+
+def with_first(first: int, rest: np.ndarray | list[int]) -> np.ndarray:
+    values = np.empty(1 + len(rest), "<u2")
+    values[0], values[1:] = first, rest
+    return values

@@ -1,0 +1,182 @@
+"""Turn text, or the contest's hosted data, into a data set for train_gpt.py: tokenizer, shards, sidecars, manifest."""
+
+import argparse
+import itertools
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from golf.prepare import DataError
+from golf.prepare.dataset import CONTEST_DATASET, replacing, write_manifest
+from golf.prepare.documents import list_files, read_documents
+from golf.prepare.encoding import fingerprint, write_training, write_validation
+from golf.prepare.tokenizer import MAX_VOCAB_SIZE, Tokenizer, train_tokenizer
+
+CONTEST_VAL_DOCS = 50_000
+CONTEST_SPLIT_NEEDS = 60_000  # documents; a smaller corpus gives SMALL_VAL_SHARE instead
+SMALL_VAL_SHARE = 0.05
+DEFAULT_VOCAB_SIZE, DEMO_VOCAB_SIZE = 8192, 2048
+
+
+def whole_number(low: int, high: int = 2**31 - 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    paths: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend", "metavar": "PATH"}
+    count: dict[str, Any] = {"type": whole_number(1), "metavar": "N"}
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--docs", **paths, help="JSON Lines files (.jsonl, also .gz or .zst), text files or folders")
+    source.add_argument("--demo", action="store_true", help="the documentation that comes with Python")
+    source.add_argument("--download", choices=("caseops", "sp1024"), help="one of the contest's hosted data sets")
+    parser.add_argument("--out", type=Path, default=Path("data"), metavar="DIR", help="the DATA_PATH to be (data)")
+
+    text = parser.add_argument_group("own text")
+    split, vocabulary = text.add_mutually_exclusive_group(), text.add_mutually_exclusive_group()
+    text_options = [
+        split.add_argument("--val", **paths, help="validation documents, in the forms of --docs"),
+        split.add_argument("--val-docs", **count, help=f"validate on the first N documents ({CONTEST_VAL_DOCS})"),
+        text.add_argument("--max-docs", **count, help="read only the first N documents of --docs"),
+        vocabulary.add_argument("--sp", type=Path, metavar="MODEL", help="use this SentencePiece model"),
+        vocabulary.add_argument(
+            "--vocab-size", type=whole_number(300, MAX_VOCAB_SIZE), metavar="N", help="or train one of N pieces (8192)"
+        ),
+        text.add_argument("--contest-normalisation", action="store_true", help="train it lossy, like the official one"),
+        text.add_argument("--no-fusion", action="store_true", help="train it with space and case marker apart"),
+        text.add_argument("--workers", **count, help="encoding processes (one for each core)"),
+        text.add_argument("--shard-tokens", **count, help="tokens in a shard (100000000)"),
+    ]
+    hosted = parser.add_argument_group("hosted data")
+    hosted_options = [
+        hosted.add_argument("--train-shards", type=whole_number(0), metavar="N", help="training shards to fetch (80)"),
+        hosted.add_argument("--tokenizer-only", action="store_true", help="fetch just the tokenizer, to tokenizers/"),
+    ]
+    args = parser.parse_args(argv)
+    for option in text_options if args.download else hosted_options:
+        if getattr(args, option.dest) is not option.default:
+            parser.error(f"{option.option_strings[0]} {'does not go with' if args.download else 'needs'} --download")
+    if args.sp and (args.contest_normalisation or args.no_fusion):
+        parser.error("--contest-normalisation and --no-fusion shape a new tokenizer, so they do not go with --sp")
+    return args
+
+
+class Corpus:
+    """The two splits, each of which can be read again and again without being held in memory."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.files, self.val_files, self.max_docs = list_files(args.docs), list_files(args.val or []), args.max_docs
+        self.val_docs = 0 if args.val else args.val_docs or self.default_val_docs()
+        self.description = f"first {self.val_docs} documents" if self.val_docs else "separate files"
+
+    def default_val_docs(self) -> int:
+        found = sum(1 for _ in itertools.islice(self.read(self.files, self.max_docs, "counting"), CONTEST_SPLIT_NEEDS))
+        if found == CONTEST_SPLIT_NEEDS:
+            return CONTEST_VAL_DOCS
+        if found < 2:
+            raise DataError(
+                f"--docs holds {found} document(s), and the two splits need one each. "
+                "A .jsonl file holds a document on each line; any other file is one document."
+            )
+        share = max(1, round(SMALL_VAL_SHARE * found))
+        print(f"{found:,} documents are too few for the contest's split: the first {share:,} are for validation.")
+        return share
+
+    @staticmethod
+    def read(files: Sequence[Path], limit: int | None, label: str) -> Iterator[str]:
+        total, unit = (limit, "docs") if limit else (sum(path.stat().st_size for path in files), "B")
+        with tqdm(total=total, desc=label, unit=unit, unit_scale=True, leave=False, disable=None) as bar:
+            yield from itertools.islice(read_documents(files, lambda size: bar.update(1 if limit else size)), limit)
+
+    def validation(self) -> Iterator[str]:
+        if self.val_docs:
+            return self.read(self.files, min(self.val_docs, self.max_docs or self.val_docs), "validation")
+        return self.read(self.val_files, None, "validation")
+
+    def training(self, label: str = "training") -> Iterator[str]:
+        return itertools.islice(self.read(self.files, self.max_docs, label), self.val_docs, None)
+
+
+def choose_tokenizer(args: argparse.Namespace, corpus: Corpus) -> Tokenizer:
+    if args.sp:
+        return Tokenizer(args.sp.read_bytes(), str(args.sp))
+    validation = {fingerprint(text.encode()) for text in corpus.validation()}
+    unseen = (text for text in corpus.training("tokenizer") if fingerprint(text.encode()) not in validation)
+    vocab_size = args.vocab_size or (DEMO_VOCAB_SIZE if args.demo else DEFAULT_VOCAB_SIZE)
+    return Tokenizer(train_tokenizer(unseen, vocab_size, not args.contest_normalisation, not args.no_fusion))
+
+
+def prepare_text(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+    corpus, folder = Corpus(args), args.out / "datasets" / CONTEST_DATASET
+    if next(corpus.training(), None) is None:
+        raise DataError("No document is left for training. Add documents to --docs, or lower --val-docs.")
+    workers, shard_size = args.workers or min(16, os.cpu_count() or 1), args.shard_tokens or 100_000_000
+    with replacing(folder) as staging:
+        tokenizer = choose_tokenizer(args, corpus)
+        val, fingerprints = write_validation(staging, corpus.validation(), tokenizer, workers, shard_size)
+        train = write_training(staging, corpus.training(), tokenizer, workers, shard_size, fingerprints)
+        facts = {"source": "demo" if args.demo else "text", "split": corpus.description, "train": train, "val": val}
+        return folder, write_manifest(staging, tokenizer, facts)
+
+
+def prepare_demo(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+    from golf.prepare.demo import demo_documents
+
+    with tempfile.TemporaryDirectory() as scratch:
+        args.docs = [Path(scratch, "demo.jsonl")]
+        args.docs[0].write_text("".join(json.dumps(text) + "\n" for text in demo_documents()), encoding="utf-8")
+        return prepare_text(args)
+
+
+def report(folder: Path, manifest: dict[str, Any]) -> None:
+    for part in ("tokenizer", "train", "val"):
+        print(part, *(f"{name}:{value}" for name, value in manifest[part].items() if name not in ("file", "sha256")))
+    if changed := manifest["val"].get("not_round_tripping"):
+        print(f"The tokenizer is lossy: {changed:,} validation documents do not come back unchanged from their tokens.")
+    print(f"Wrote {folder}")
+
+
+def run(args: argparse.Namespace) -> None:
+    if not args.download:
+        report(*(prepare_demo if args.demo else prepare_text)(args))
+        return
+    from golf.prepare import hosted  # the Hub's client is slow to import, and every worker imports this file
+
+    if args.tokenizer_only:
+        print(f"Wrote {hosted.download_tokenizer(args.download, args.out, Path('tokenizers'))}")
+    else:
+        report(*hosted.download_dataset(args.download, args.out, Path("tokenizers"), args.train_shards))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse_arguments(argv)
+    try:
+        run(args)
+    except DataError as error:
+        message, status = str(error), 2
+    except OSError as error:
+        message, status = f"Cannot use {error.filename or args.out}: {error.strerror}.", 2
+    except BrokenProcessPool:
+        message, status = "A worker was killed, perhaps for lack of memory. Lower --workers.", 1
+    except KeyboardInterrupt:
+        message, status = "Interrupted. Any earlier data set is unchanged.", 130
+    else:
+        return 0
+    print(f"error: {message}", file=sys.stderr)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

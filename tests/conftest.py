@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from support import finished_run, prepare, story_documents, write_jsonl
+
+torch.set_num_threads(1)  # the tests run side by side
+
+
+@pytest.fixture(scope="session")
+def outside():
+    """Real text, shards and tokenizers, which are not part of the project."""
+    folder = Path(os.environ.get("GOLF_TEST_DATA", "unset"))
+    if not (folder / "contest").is_dir():
+        pytest.skip("GOLF_TEST_DATA does not name a folder with the contest's tokenizers and real text")
+    return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def official_tokenizer(outside):
+    return outside / "contest" / "fineweb_8192_bpe_lossless_caps_caseops_v1_reserved.model"
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """The shard folder of a small prepared data set. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("data")
+    docs = write_jsonl(folder / "docs.jsonl", story_documents(200))
+    return prepare(folder / "out", "--docs", docs, "--val-docs", 6, "--vocab-size", 400)
+
+
+@pytest.fixture(scope="session")
+def smoke_run(data, tmp_path_factory):
+    """One finished run, made by the script in a process of its own."""
+    return finished_run(tmp_path_factory.mktemp("smoke") / "run", DATA_PATH=data)

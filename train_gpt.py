@@ -1,0 +1,2280 @@
+"""A Parameter Golf entry: train, quantise, pack and score a language model in one run.
+
+Contents, in the order of the pipeline:
+     1. Settings       every environment variable, declared once
+     2. Runtime        ranks, device, kernels, clocks, log
+     3. Data           shards, the validation split, packed training rows
+     4. Model          the one forward pass
+     5. Optimizer      sharded Muon and AdamW, with the weight average
+     6. Training       the schedule, the step, calibration
+     7. Quantisation   GPTQ and LQER
+     8. Artifact       checkpoint, entropy-coded model, counted code
+     9. Scorers        strict-prefix hints, tilt and Hedge
+    10. Evaluation     the one scoring loop, with per-document test-time training (TTT)
+    11. GPU fast paths flash attention
+    12. Main
+
+Shapes:
+    B  rows in a batch    T  tokens in a row    D  model width    V  vocabulary
+    H  query heads        G  key/value heads    E  head size      N  targets in a split
+Matrices are [outputs, inputs]. Losses are in nats. Target i of a split is its token i + 1.
+"""
+
+from __future__ import annotations
+
+import ast
+import base64
+import contextlib
+import dataclasses
+import datetime
+import difflib
+import functools
+import hashlib
+import importlib.util
+import io
+import itertools
+import json
+import lzma
+import math
+import os
+import pickle
+import platform
+import re
+import struct
+import sys
+import time
+import tokenize
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import constriction
+import numba
+import numpy as np
+import sentencepiece
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from tqdm import tqdm
+
+Value = TypeVar("Value")
+
+BOS = 1
+CONTEST_SECONDS = 600  # for training, and again for evaluation
+MAX_CONTEXT = 32768  # rows of the rotary table
+
+
+class RunError(Exception):
+    """The run cannot go on, for a reason that one message explains."""
+
+    status = 1
+
+
+class UserError(RunError):
+    """A mistake in the settings or the files. The message names the cause and the fix."""
+
+    status = 2
+
+
+# ======================================================================================================================
+# 1. Settings
+# ======================================================================================================================
+
+
+def setting(default: Any, doc: str, low: float = 0, high: float = math.inf, choices: tuple[str, ...] = ()) -> Any:
+    """Declare a setting. Its variable is the field's name in capitals, and its type is the default's."""
+    return dataclasses.field(default=default, metadata={"doc": doc, "low": low, "high": high, "choices": choices})
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """Run: files, hardware and logging"""
+
+    preset: str = setting("record", "Named settings, joined by commas; later ones win, and variables win over all")
+    seed: int = setting(1337, "Seeds the start weights and the TTT adapters", high=2**63 - 1)
+    data_path: str = setting("data", "The --out folder of a preparation, or the folder that holds the shards")
+    tokenizer_path: str = setting("", "SentencePiece model; needed only for shards without a manifest")
+    run_id: str = setting("", "Name of the run; by default the preset, the seed and a hash of the settings")
+    artifact_dir: str = setting("", "Where the run writes; by default runs/$RUN_ID")
+    export_checkpoint: str = setting("", "Skip training: export and score this checkpoint.pt")
+    eval_artifact: str = setting("", "Skip training and export: score this model.golf")
+    submission_size_cap: int = setting(16_000_000, "Most bytes of code plus model", low=1)
+    submission_author: str = setting("", "The author named in submission.json")
+    submission_github_id: str = setting("", "The GitHub id named in submission.json")
+    val_docs: int = setting(0, "Score only the first N documents, labelled as a subset; 0 is all")
+    val_tokens: int = setting(0, "Score at most N targets, labelled as a subset; 0 is all")
+    train_log_every: int = setting(500, "Steps between training loss lines; 0 is never")
+    val_loss_every: int = setting(0, "Steps between validations, which are off the clock; 0 is never")
+    dtype: str = setting(
+        "auto",
+        "Precision of activations; auto is bfloat16 where the hardware has it, but a CPU scores in float32",
+        choices=("auto", "bfloat16", "float32"),
+    )
+    compile: str = setting(
+        "auto", "torch.compile; auto is on for a GPU and for long CPU training", choices=("auto", "on", "off")
+    )
+    attention_kernel: str = setting(
+        "auto", "FlashAttention-3, torch's own flash kernel, or SDPA", choices=("auto", "flash3", "flash", "sdpa")
+    )
+    memory_gb: float = setting(0.0, "Memory a rank may spend on activations; 0 is 80% of a GPU, or 2 GB on a CPU")
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """Model"""
+
+    vocab_size: int = setting(8192, "Tokens; follows the tokenizer", low=2, high=65536)
+    num_layers: int = setting(11, "Layers", low=1)
+    model_dim: int = setting(512, "Width, a multiple of 8", low=8)
+    num_heads: int = setting(8, "Query heads", low=1)
+    num_kv_heads: int = setting(4, "Key/value heads", low=1)
+    mlp_mult: float = setting(4.0, "MLP width over model width", low=0.125)
+    rope_dims: int = setting(16, "Channels of each head that rotate", low=2)
+    rope_base: float = setting(10000.0, "Base of the rotary frequencies", low=1)
+    logit_softcap: float = setting(30.0, "Logits are squashed to within this", low=1)
+    qk_gain_init: float = setting(5.25, "Start value of each head's query gain")
+    xsa_last_n: int = setting(11, "The last N layers remove a head's component along its own value")
+    ln_scale: bool = setting(True, "Divide the normed inputs of layer n by sqrt(n + 1)")
+    smear_gate_enabled: bool = setting(True, "Add a gated share of the previous token's embedding")
+    sparse_attn_gate_enabled: bool = setting(True, "Gate each head's output")
+    sparse_attn_gate_scale: float = setting(0.5, "Multiplies the head gate before its sigmoid")
+    gate_window: int = setting(12, "Channels that the smear and head gates read", low=1)
+    loop_start: int = setting(3, "First looped layer")
+    loop_end: int = setting(5, "Last looped layer")
+    num_loops: int = setting(2, "Extra rounds through the looped layers; 0 is off")
+    parallel_start_layer: int = setting(8, "From this layer on, attention and MLP run in two lanes; 0 is off")
+
+    @property
+    def head_dim(self) -> int:
+        return self.model_dim // self.num_heads
+
+    @property
+    def kv_dim(self) -> int:
+        return self.num_kv_heads * self.head_dim
+
+    @property
+    def mlp_dim(self) -> int:
+        return int(self.mlp_mult * self.model_dim)
+
+    def visits(self, looped: bool) -> tuple[int, ...]:
+        """The layers in the order in which they run."""
+        layers = tuple(range(self.num_layers))
+        again = layers[self.loop_start : self.loop_end + 1] * (self.num_loops if looped else 0)
+        return layers[: self.loop_end + 1] + again + layers[self.loop_end + 1 :]
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    """Training"""
+
+    max_wallclock_seconds: float = setting(600.0, "Budget for training plus calibration; 0 leaves only ITERATIONS")
+    iterations: int = setting(20000, "Most steps; the schedule follows whichever limit is nearer", low=1)
+    train_batch_tokens: int = setting(786432, "Tokens in a step", low=1)
+    micro_batches: int = setting(8, "Parts of a step, each clipped on its own and dealt out to the ranks", low=1)
+    train_seq_len: int = setting(2048, "Documents are cut every N tokens", low=1, high=MAX_CONTEXT)
+    grad_clip_norm: float = setting(0.3, "Largest gradient norm of a micro-batch; 0 is off")
+    warmup_steps: int = setting(20, "Steps on synthetic tokens that prime the compiler, off the clock")
+    warmdown_frac: float = setting(0.85, "Last share of the run, over which the rates fall", high=1)
+    min_lr: float = setting(0.1, "Floor of the rate multiplier", high=1)
+    enable_looping_at: float = setting(0.35, "Progress at which looping starts", high=1)
+    matrix_lr: float = setting(0.028, "Muon rate")
+    muon_wd: float = setting(0.095, "Muon weight decay")
+    muon_momentum: float = setting(0.97, "Final Muon momentum", high=1)
+    muon_momentum_warmup_start: float = setting(0.92, "First Muon momentum", high=1)
+    muon_momentum_warmup_steps: int = setting(1500, "Steps over which the momentum rises")
+    tied_embed_lr: float = setting(0.03, "AdamW rate of the embedding")
+    embed_wd: float = setting(0.085, "Weight decay of the embedding")
+    scalar_lr: float = setting(0.02, "AdamW rate of gates, scales and mixes")
+    adam_wd: float = setting(0.02, "Weight decay of gates, scales and mixes")
+    beta1: float = setting(0.9, "First AdamW beta", high=0.999999)
+    beta2: float = setting(0.99, "Second AdamW beta", high=0.999999)
+    ema_decay: float = setting(0.9965, "Decay of the exported weight average; 0 exports the last weights", high=1)
+    gptq_calibration_batches: int = setting(16, "Training batches that give the Hessians, on the clock", low=1)
+    gptq_reserve_seconds: float = setting(0.5, "Least time kept for calibration; more is kept if it measures slower")
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    """Export"""
+
+    quantizer: str = setting("int6", "GPTQ on a uniform grid for each row", choices=("int6",))
+    matrix_bits: int = setting(6, "Bits of a layer matrix's codes", low=2, high=8)
+    embed_bits: int = setting(7, "Bits of the embedding's codes", low=2, high=8)
+    attn_clip_sigmas: float = setting(13.0, "Range of an attention row's codes, in deviations", low=0.1)
+    mlp_clip_sigmas: float = setting(11.5, "Range of an MLP row's codes, in deviations", low=0.1)
+    embed_clip_sigmas: float = setting(14.0, "Range of an embedding row's codes, in deviations", low=0.1)
+    matrix_clip_sigmas: float = setting(12.85, "Range of the codes of any other matrix, in deviations", low=0.1)
+    lqer_enabled: bool = setting(True, "Store a low-rank correction for the worst matrices")
+    lqer_top_k: int = setting(3, "Matrices corrected")
+    lqer_rank: int = setting(4, "Rank of a correction", low=1)
+    lqer_factor_bits: int = setting(4, "Bits of a correction's right factor", low=2, high=8)
+    lqer_asym_group: int = setting(64, "Values of the right factor that share a step", low=1)
+
+
+@dataclass(frozen=True)
+class ScoreSettings:
+    """Scoring"""
+
+    scorer: str = setting(
+        "auto", "Headline scorer; auto is the last one enabled", choices=("auto", "control", "tilt", "hedge")
+    )
+    eval_seq_len: int = setting(2560, "Without TTT, documents are cut every N tokens", low=1, high=MAX_CONTEXT)
+    ttt_enabled: bool = setting(True, "Adapt to each document after scoring each chunk of it")
+    ttt_chunk_size: int = setting(48, "Targets scored between two updates", low=1)
+    ttt_eval_seq_len: int = setting(2560, "Tokens that the model reads for a chunk", low=1, high=MAX_CONTEXT)
+    ttt_batch_size: int = setting(32, "Most documents scored side by side", low=1)
+    ttt_lora_rank: int = setting(80, "Rank of the adapters", low=1)
+    ttt_lora_alpha: float = setting(144.0, "An adapter's output is multiplied by alpha over rank")
+    ttt_lora_lr: float = setting(7.5e-5, "AdamW rate of the adapters")
+    ttt_beta2: float = setting(0.99, "Second AdamW beta of the adapters; the first is 0", high=0.999999)
+    ttt_weight_decay: float = setting(0.5, "Weight decay of the adapters")
+    ttt_q_lora: bool = setting(False, "Adapt the queries")
+    ttt_k_lora: bool = setting(True, "Adapt the keys")
+    ttt_v_lora: bool = setting(False, "Adapt the values")
+    ttt_o_lora: bool = setting(True, "Adapt the attention output")
+    ttt_mlp_lora: bool = setting(True, "Adapt the MLP output")
+    ngram_tilt_enabled: bool = setting(True, "Also total the scorers tilt and hedge")
+    token_order: int = setting(16, "A hint's context is the last N - 1 tokens", low=2, high=256)
+    token_threshold: float = setting(0.8, "Least share of a context's followers that makes a hint", high=1)
+    token_boost: float = setting(2.625, "Nats added to a hint's logit", high=30)
+
+    @property
+    def scorers(self) -> tuple[str, ...]:
+        return ("control", "tilt", "hedge") if self.ngram_tilt_enabled else ("control",)
+
+    @property
+    def headline(self) -> str:
+        return self.scorers[-1] if self.scorer == "auto" else self.scorer
+
+
+@dataclass(frozen=True)
+class Settings:
+    run: RunSettings = RunSettings()
+    model: ModelSettings = ModelSettings()
+    train: TrainSettings = TrainSettings()
+    export: ExportSettings = ExportSettings()
+    score: ScoreSettings = ScoreSettings()
+
+    def variables(self, *groups: str) -> dict[str, Any]:
+        """The values by variable name, of the named groups or of all."""
+        chosen = [getattr(self, group) for group in groups or GROUPS]
+        return {name.upper(): value for group in chosen for name, value in vars(group).items()}
+
+    def stored(self) -> dict[str, Any]:
+        """What a checkpoint or an artifact carries: enough to repeat its score, and nothing about this machine."""
+        return {"SEED": self.run.seed, **self.variables("model", "train", "export", "score")}
+
+
+GROUPS: dict[str, Any] = {field.name: type(field.default) for field in dataclasses.fields(Settings)}
+DECLARED = {field.name.upper(): field for group in GROUPS.values() for field in dataclasses.fields(group)}
+
+PRESETS = {
+    "record": "",
+    "pr2050": "QK_GAIN_INIT=5 MATRIX_LR=0.026",
+    "demo": """
+        NUM_LAYERS=6 MODEL_DIM=128 NUM_HEADS=4 NUM_KV_HEADS=2 LOOP_START=2 LOOP_END=3 NUM_LOOPS=1
+        PARALLEL_START_LAYER=5 QK_GAIN_INIT=2 MAX_WALLCLOCK_SECONDS=90 TRAIN_BATCH_TOKENS=4096 MICRO_BATCHES=4
+        TRAIN_SEQ_LEN=512 WARMUP_STEPS=4 MATRIX_LR=0.01 TIED_EMBED_LR=0.01 SCALAR_LR=0.01 MUON_MOMENTUM=0.95
+        GPTQ_CALIBRATION_BATCHES=8 TRAIN_LOG_EVERY=50 EVAL_SEQ_LEN=512 TTT_EVAL_SEQ_LEN=512 TTT_CHUNK_SIZE=64
+        TTT_LORA_RANK=16 TTT_LORA_ALPHA=28.8 TTT_LORA_LR=1e-3 TTT_BATCH_SIZE=8""",
+    "smoke": """
+        MODEL_DIM=32 NUM_HEADS=4 NUM_KV_HEADS=2 ROPE_DIMS=4 MAX_WALLCLOCK_SECONDS=0 ITERATIONS=8
+        TRAIN_BATCH_TOKENS=1024 MICRO_BATCHES=4 TRAIN_SEQ_LEN=128 WARMUP_STEPS=1 GPTQ_CALIBRATION_BATCHES=1
+        TRAIN_LOG_EVERY=1 DTYPE=float32 VAL_DOCS=4 VAL_TOKENS=1024 EVAL_SEQ_LEN=128 TTT_EVAL_SEQ_LEN=128
+        TTT_LORA_RANK=4 TTT_LORA_ALPHA=7.2 TTT_LORA_LR=1e-3""",
+}
+
+# Other entries' variables, with the one value that describes what we do.
+FIXED = {
+    **dict.fromkeys(("FUSED_CE_ENABLED", "LQER_ASYM_ENABLED", "TIE_EMBEDDINGS"), True),
+    **dict.fromkeys(("BIGRAM_VOCAB_SIZE", "GRADQUANT_ENABLED", "GATED_ATTENTION", "VE_DIM", "SWA_ENABLED"), False),
+    **dict.fromkeys(("NGRAM_CACHE", "HEDGE_ENABLED", "PPM_ENABLED", "TTT_BETA1", "TTT_WARM_START_A"), False),
+    **dict.fromkeys(("WITHIN_BOOST", "WORD_BOOST", "AGREE_ADD_BOOST", "EVAL_STRIDE"), False),
+}
+OUR_PREFIXES = ("TTT_", "PHASED_TTT_", "MUON_", "GPTQ_", "LQER_", "NGRAM_", "PPM_", "WARMDOWN_")
+OTHER_PROGRAMS_VARIABLES = ("NUM_THREADS", "SPEED", "RESET")  # close to ours in spelling only
+TRUTH = {
+    **dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True),
+    **dict.fromkeys(("0", "false", "f", "no", "n", "off"), False),
+}
+
+
+def parse_setting(name: str, text: str) -> Any:
+    kind, rules = type(DECLARED[name].default), DECLARED[name].metadata
+    word = text.strip().lower()
+    if rules["choices"]:
+        if "on" in rules["choices"] and word in TRUTH:
+            return "on" if TRUTH[word] else "off"
+        if word in rules["choices"]:
+            return word
+        raise UserError(f"{name}={text} is not available. Use one of: {', '.join(rules['choices'])}.")
+    if kind is str:
+        return text
+    if kind is bool:
+        if word in TRUTH:
+            return TRUTH[word]
+        raise UserError(f"{name}={text} is neither true nor false. Use 1 or 0.")
+    with contextlib.suppress(ValueError):
+        number = int(word) if word.isdigit() else float(word)
+        if math.isfinite(number) and kind(number) == number and rules["low"] <= number <= rules["high"]:
+            return kind(number)
+    span = f"of {rules['low']} or more" if rules["high"] == math.inf else f"from {rules['low']} to {rules['high']}"
+    raise UserError(f"{name}={text} is not valid. Use a {'whole ' if kind is int else ''}number {span}.")
+
+
+def refuse_unknown(name: str, text: str) -> None:
+    """Refuse a variable that is not a setting but was meant as one, since ignoring it would spoil an experiment."""
+    if name in FIXED:
+        if TRUTH.get(text.strip().lower().removesuffix(".0")) is not FIXED[name]:
+            raise UserError(f"{name}={text} asks for something this entry lacks. Remove it, or set it to {FIXED[name]:d}.")
+        return
+    ours = name.startswith(OUR_PREFIXES)
+    close = difflib.get_close_matches(name.upper(), DECLARED, n=1, cutoff=0.6 if ours else 0.85)
+    close += [known for known in DECLARED if sorted(known) == sorted(name)]
+    if not ours:
+        if not close or name in OTHER_PROGRAMS_VARIABLES:
+            return
+        try:
+            parse_setting(close[0], text)
+        except UserError:
+            return  # MODEL_DIR=/opt/model belongs to some other program
+    advice = f"Did you mean {close[0]}? If not, unset it" if close else "Unset it"
+    raise UserError(f"{name} is not a setting. {advice}; --help lists every setting.")
+
+
+def requested_variables(environ: Mapping[str, str]) -> dict[str, Any]:
+    """What the user asked for: the presets in order, then the variables. An empty variable counts as unset."""
+    texts: dict[str, str] = {}
+    for preset in re.findall(r"[^,\s]+", environ.get("PRESET", "")):
+        if preset not in PRESETS:
+            raise UserError(f"PRESET={preset} does not exist. Use one or more of: {', '.join(PRESETS)}.")
+        texts.update(re.findall(r"(\w+)=(\S+)", PRESETS[preset]))
+    for name, text in environ.items():
+        if text and name in DECLARED:
+            texts[name] = text
+        elif text:
+            refuse_unknown(name, text)
+    return {name: parse_setting(name, text) for name, text in texts.items()}
+
+
+def make_settings(variables: Mapping[str, Any]) -> Settings:
+    """Settings from values by variable name; the others keep their defaults."""
+
+    def make_group(group: Any) -> Any:
+        names = [field.name for field in dataclasses.fields(group)]
+        return group(**{name: variables[name.upper()] for name in names if name.upper() in variables})
+
+    settings = Settings(**{name: make_group(group) for name, group in GROUPS.items()})
+    check_together(settings)
+    return settings
+
+
+def check_together(settings: Settings) -> None:
+    model, train, score = settings.model, settings.train, settings.score
+    budget = train.max_wallclock_seconds
+    rules = {
+        "MODEL_DIM must be a multiple of 8 and of NUM_HEADS": model.model_dim % math.lcm(8, model.num_heads) == 0,
+        "NUM_HEADS must be a multiple of NUM_KV_HEADS": model.num_heads % model.num_kv_heads == 0,
+        "ROPE_DIMS must be even, and at most MODEL_DIM / NUM_HEADS": model.rope_dims in range(0, model.head_dim + 1, 2),
+        "GATE_WINDOW must be at most MODEL_DIM": model.gate_window <= model.model_dim,
+        "LOOP_START to LOOP_END must be layers below NUM_LAYERS, unless NUM_LOOPS is 0": (
+            model.loop_start <= model.loop_end < model.num_layers or not model.num_loops
+        ),
+        "TRAIN_BATCH_TOKENS must be a multiple of MICRO_BATCHES": train.train_batch_tokens % train.micro_batches == 0,
+        "GPTQ_RESERVE_SECONDS must be below MAX_WALLCLOCK_SECONDS": train.gptq_reserve_seconds < budget or not budget,
+        "TTT_CHUNK_SIZE must be at most TTT_EVAL_SEQ_LEN": score.ttt_chunk_size <= score.ttt_eval_seq_len,
+        "this SCORER needs NGRAM_TILT_ENABLED to be 1": score.headline in score.scorers,
+    }
+    values = settings.variables()
+    for rule, holds in rules.items():
+        if not holds:
+            now = " ".join(f"{word}={values[word]}" for word in re.findall(r"\w+", rule) if word in values)
+            raise UserError(f"Settings disagree: {rule}. They are {now}.")
+
+
+def help_text() -> str:
+    lines = [
+        "Usage: [NAME=value ...] torchrun --standalone --nproc_per_node=N train_gpt.py",
+        "       [NAME=value ...] python train_gpt.py",
+        f"\nEvery setting is an environment variable. Presets: {', '.join(PRESETS)}.",
+    ]
+    for name, group in GROUPS.items():
+        lines.append(f"\n{name.capitalize()}:")
+        for field in dataclasses.fields(group):
+            choices = f" ({', '.join(field.metadata['choices'])})" if field.metadata["choices"] else ""
+            lines.append(f"  {f'{field.name.upper()}={field.default}':<36}{field.metadata['doc']}{choices}")
+    return "\n".join(lines)
+
+
+# ======================================================================================================================
+# 2. Runtime
+# ======================================================================================================================
+
+
+class Runtime:
+    """Ranks, device, kernels and log: the only place that asks about CUDA or about other processes."""
+
+    def __init__(self, run: RunSettings, device: torch.device) -> None:
+        self.device = device
+        self.on_gpu = device.type != "cpu"
+        self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.log_path: Path | None = None
+        self.queues_made = 0
+        self.compile_mode = run.compile
+        self.hardware, generation, memory = self.describe(device)
+        self.memory = run.memory_gb * 1e9 or memory  # bytes
+
+        # Emulated bfloat16 is slower than float32. A CPU scores in float32, so that batching cannot move a score.
+        native = generation >= 8 if self.on_gpu else cpu_has_bfloat16()
+        fast = torch.bfloat16 if native else torch.float32
+        self.train_dtype: torch.dtype = fast if run.dtype == "auto" else getattr(torch, run.dtype)
+        self.score_dtype = torch.float32 if run.dtype == "auto" and not self.on_gpu else self.train_dtype
+
+        flash = generation >= 8 and self.train_dtype == torch.bfloat16
+        flash3 = flash and generation == 9 and importlib.util.find_spec("flash_attn_interface") is not None
+        self.kernels = ["flash3"] * flash3 + ["flash"] * flash + ["sdpa"]
+        self.kernel = self.kernels[0] if run.attention_kernel == "auto" else run.attention_kernel
+        if self.kernel not in self.kernels:
+            raise UserError(f"ATTENTION_KERNEL={self.kernel} cannot run here. Use one of: {', '.join(self.kernels)}.")
+
+    @staticmethod
+    def connect() -> torch.device:
+        """Pick this rank's device, and join the other ranks if torchrun started us."""
+        device = torch.device("cpu")
+        if torch.cuda.is_available():
+            ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+            if ranks > gpus:
+                raise UserError(f"{ranks} processes need {ranks} GPUs, and there are {gpus}. Lower --nproc_per_node.")
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            torch.cuda.set_device(device)
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape, and TTT has hundreds
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            patience = datetime.timedelta(days=1)  # the others wait while rank 0 exports
+            if device.type == "cuda":
+                dist.init_process_group("nccl", timeout=patience, device_id=device)
+            else:
+                dist.init_process_group("gloo", timeout=patience)
+        return device
+
+    @staticmethod
+    def describe(device: torch.device) -> tuple[str, int, float]:
+        """The device's name, its CUDA generation (0 for a CPU), and the bytes it can spare for activations."""
+        if device.type == "cpu":
+            return f"{platform.machine()} CPU, {torch.get_num_threads()} threads", 0, 2e9
+        card = torch.cuda.get_device_properties(device)
+        return card.name, card.major, 0.8 * card.total_memory
+
+    def attention(self, compiled: bool = False) -> Attention:
+        if self.kernel == "sdpa":  # it loops over documents on the host, so it stays outside the graph
+            return torch.compiler.disable(sdpa_attention) if compiled else sdpa_attention
+        return {"flash3": flash3_attention, "flash": flash_attention}[self.kernel]
+
+    def compiles(self, repays_on_cpu: bool) -> bool:
+        if self.compile_mode == "off" or (self.compile_mode == "auto" and not (self.on_gpu or repays_on_cpu)):
+            return False
+        failure = next(filter(None, gather(compiler_failure(self.device))), None)
+        if failure and self.compile_mode == "on":
+            raise UserError(f"COMPILE=on, but torch.compile does not work here ({failure}). Set COMPILE=off.")
+        if failure:
+            self.log(f"compile:unavailable ({failure})")
+        return not failure
+
+    def log(self, line: str) -> None:
+        if self.rank == 0:
+            tqdm.write(line)
+            sys.stdout.flush()
+            if self.log_path:
+                with self.log_path.open("a", encoding="utf-8") as file:
+                    print(line, file=file)
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """Copy to the device without making the host wait."""
+        tensor = torch.from_numpy(array)
+        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def peak_gpu_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated() if self.device.type == "cuda" else 0
+
+    @contextlib.contextmanager
+    def tensor_core_float32(self) -> Iterator[None]:
+        """Let a GPU multiply float32 as TF32, which loses nothing when the inputs were bfloat16."""
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high" if self.on_gpu and self.train_dtype == torch.bfloat16 else before)
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.world > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def start_collective(self, name: str, output: Tensor, source: Tensor) -> Callable[[], object]:
+        """Start "reduce_scatter" or "all_gather", and return the function that waits for it."""
+        if self.world == 1:
+            output.copy_(source)
+            return lambda: None
+        names = {"reduce_scatter": "reduce_scatter_tensor", "all_gather": "all_gather_into_tensor"}  # before 2.13
+        collective = getattr(dist, f"{name}_single", None) or getattr(dist, names[name])
+        return collective(output, source, async_op=True).wait
+
+    def start_vote(self, loss: Tensor, seconds: float) -> Callable[[], tuple[float, float]]:
+        """Pool the ranks' losses and clocks. The result waits for this alone, so work queued later keeps a GPU busy."""
+        ballots = torch.zeros(self.world + 1, device=self.device)
+        ballots[self.rank].fill_(seconds)
+        ballots[-1].copy_(loss)
+        host = self.sum_(ballots).to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+
+        def result() -> tuple[float, float]:
+            if copied is not None:
+                copied.synchronize()
+            *clocks, total_loss = host.tolist()
+            return total_loss, max(clocks)
+
+        return result
+
+    def queue(self, jobs: int) -> Iterator[int]:
+        """Hand out the numbers below `jobs` in order, each to the first rank that is free."""
+        self.queues_made += 1
+        if self.world == 1:
+            yield from range(jobs)
+            return
+        store = dist.distributed_c10d._get_default_store()
+        while (job := store.add(f"queue{self.queues_made}", 1) - 1) < jobs:
+            yield job
+
+
+def cpu_has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+@functools.cache
+def compiler_failure(device: torch.device) -> str:
+    """Why torch.compile cannot run here, or "". Trying it also finds missing headers, as looking for g++ would not."""
+    torch._dynamo.config.recompile_limit = 64  # each kind of layer and of parameter bank is a graph of its own
+    try:
+        torch.compile(lambda x: x * 2 + 1)(torch.ones(8, device=device))
+    except Exception as error:
+        return str(error).strip().splitlines()[0]
+    return ""
+
+
+def graphs_compiled() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"] if "torch._dynamo" in sys.modules else 0
+
+
+def gather(value: Value) -> list[Value]:
+    """Every rank's value, on every rank."""
+    values = [value]
+    if dist.is_initialized():
+        values *= dist.get_world_size()
+        dist.all_gather_object(values, value)
+    return values
+
+
+@contextlib.contextmanager
+def agreed() -> Iterator[None]:
+    """Make an error on any rank the error of all, so that none is left waiting. The body must use no collective."""
+    failure: RunError | None = None
+    try:
+        yield
+    except RunError as error:
+        failure = error
+    except OSError as error:
+        failure = UserError(f"Cannot use {error.filename or 'a file'}: {error.strerror}.")
+    for reported in filter(None, gather(failure)):
+        raise reported
+
+
+def on_rank_zero(work: Callable[[], Value]) -> Value:
+    """Do the work once and give every rank the result. Other ranks may not see rank 0's disk."""
+    result: list[Any] = [None]
+    with agreed():
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            result[0] = work()
+    if dist.is_initialized():
+        dist.broadcast_object_list(result)
+    return result[0]
+
+
+class Clock:
+    """A stopwatch that starts and stops on all ranks together, with the device idle."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.spent = 0.0  # seconds on the slowest rank, up to the last stop
+        self.started = 0.0
+
+    def start(self) -> Clock:
+        self.runtime.synchronize()
+        gather(None)
+        self.started = time.perf_counter()
+        return self
+
+    def read(self) -> float:
+        return self.spent + time.perf_counter() - self.started
+
+    def stop(self) -> float:
+        self.runtime.synchronize()
+        self.spent = max(gather(self.read()))
+        return self.spent
+
+
+def write_whole(path: Path, content: bytes | memoryview) -> None:
+    """Write a file that appears whole or not at all."""
+    partial = path.with_name(path.name + ".partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def sha256(content: Any) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+# ======================================================================================================================
+# 3. Data
+# ======================================================================================================================
+
+SHARD_MAGIC, SHARD_HEADER_BYTES = (20240520, 1), 1024
+MANIFEST_FORMAT = 1
+CONTEST_DATASET = "fineweb10B_sp8192_lossless_caps_caseops_v1_reserved"
+NO_TARGET = -100  # cross_entropy ignores it
+HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+WRONG_SPLIT_SHARE = 0.05  # crawls hold natural duplicates; more validation documents than this is a wrong split
+
+
+def read_shard(path: Path) -> np.ndarray:
+    """The shard's uint16 values, memory-mapped."""
+    header = np.fromfile(path, "<i4", count=3).tolist()
+    if len(header) < 3 or tuple(header[:2]) != SHARD_MAGIC:
+        raise UserError(f"{path} is not a token shard. Prepare or download the data again.")
+    if path.stat().st_size != SHARD_HEADER_BYTES + 2 * header[2]:
+        raise UserError(f"{path} does not hold the {header[2]} tokens it declares. Prepare or download the data again.")
+    return np.memmap(path, "u1", "r")[SHARD_HEADER_BYTES:].view("<u2", np.ndarray)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    folder: Path
+    manifest: dict[str, Any]  # empty for shards of other origin
+    tokenizer: sentencepiece.SentencePieceProcessor | None
+    tokenizer_sha256: str | None
+
+    def shards(self, kind: str) -> list[np.ndarray]:
+        """The "train", "val" or "val_bytes" shards in order, checked against the manifest."""
+        pattern = re.compile(rf"fineweb_{kind}_\d+\.bin")
+        names = sorted(path.name for path in self.folder.iterdir() if pattern.fullmatch(path.name))
+        listed = {name: facts for name, facts in self.manifest.get("files", {}).items() if pattern.fullmatch(name)}
+        expected = list(listed) if self.manifest else [f"fineweb_{kind}_{n:06d}.bin" for n in range(len(names))]
+        if self.manifest or kind != "train":  # any choice of hosted training shards is fair
+            for name in sorted(set(expected) ^ set(names), key=lambda name: (name in names, name)):
+                trouble = "is not in the manifest" if name in names else "is missing"
+                raise UserError(f"{self.folder / name} {trouble}. Prepare or download the data again.")
+        shards = {name: read_shard(self.folder / name) for name in names}
+        for name, facts in listed.items():
+            # Hashing 16 GB of training shards would delay every run, so their length has to do.
+            intact = kind == "train" or sha256((self.folder / name).read_bytes()) == facts["sha256"]
+            if len(shards[name]) != facts["tokens"] or not intact:
+                raise UserError(f"{self.folder / name} differs from the manifest. Prepare or download the data again.")
+        return list(shards.values())
+
+
+def find_shard_folder(data_path: Path) -> Path:
+    def holds_shards(folder: Path) -> bool:
+        return any(folder.glob("fineweb_*.bin"))
+
+    for folder in (data_path, data_path / "datasets" / CONTEST_DATASET):
+        if holds_shards(folder):
+            return folder
+    found = sorted(filter(holds_shards, data_path.glob("datasets/*")))
+    if len(found) > 1:
+        raise UserError(f"{data_path} holds several data sets. Set DATA_PATH to one of: {', '.join(map(str, found))}.")
+    if not found:
+        raise UserError(
+            f"There are no shards in DATA_PATH={data_path}. Point DATA_PATH at your data, or make some with "
+            "`python prepare_caseops_data.py --download caseops` (the contest's) or `--demo` (built in)."
+        )
+    return found[0]
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        manifest = json.loads(path.read_bytes())
+        if "format" not in manifest:
+            return {}  # the hosts' manifests list no files
+        if manifest["format"] > MANIFEST_FORMAT:
+            raise UserError(f"{path} was written by a newer release. Update train_gpt.py.")
+        files = {name: {key: facts[key] for key in ("tokens", "sha256")} for name, facts in manifest["files"].items()}
+        return {"files": files, "tokenizer": {key: str(manifest["tokenizer"][key]) for key in ("file", "sha256")}}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged ({error!r}). Prepare or download the data again.") from None
+
+
+def open_dataset(run: RunSettings) -> Dataset:
+    folder = find_shard_folder(Path(run.data_path))
+    manifest = read_manifest(folder / "manifest.json")
+    listed = manifest.get("tokenizer", {})
+    if run.tokenizer_path:
+        path = Path(run.tokenizer_path)
+    elif listed and (folder / listed["file"]).exists():
+        path = folder / listed["file"]
+    else:
+        return Dataset(folder, manifest, None, listed.get("sha256"))
+    model = path.read_bytes()
+    if listed and sha256(model) != listed["sha256"]:
+        raise UserError(f"{path} is not the tokenizer that made {folder}. Use that one, or prepare the data again.")
+    tokenizer = sentencepiece.SentencePieceProcessor()
+    try:
+        tokenizer.load_from_serialized_proto(model)
+    except (RuntimeError, ValueError):
+        raise UserError(f"{path} is not a SentencePiece model. Set TOKENIZER_PATH to the .model file.") from None
+    return Dataset(folder, manifest, tokenizer, sha256(model))
+
+
+@dataclass(frozen=True)
+class Split:
+    """Validation text. A document's targets run up to and including the next BOS."""
+
+    tokens: np.ndarray  # [N + 1], starting with a BOS
+    target_bytes: np.ndarray  # [N], of the original text
+    whole: bool = True
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        """Each document's first target. A BOS at the very end starts none."""
+        return np.flatnonzero(self.tokens[:-1] == BOS)
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.starts, append=len(self.target_bytes))
+
+    def head(self, documents: int, targets: int) -> Split:
+        """At most so many documents and targets; 0 sets no limit."""
+        size = len(self.target_bytes)
+        stop = min(targets or size, int(self.starts[documents]) if 0 < documents < len(self.starts) else size)
+        return Split(self.tokens[: stop + 1], self.target_bytes[:stop], self.whole and stop == size)
+
+
+def piece_bytes(tokenizer: sentencepiece.SentencePieceProcessor, tokens: np.ndarray) -> np.ndarray:
+    """The contest's byte count of each target, for shards without a sidecar."""
+    ids = range(tokenizer.vocab_size())
+    pieces = [tokenizer.id_to_piece(i) for i in ids]
+    if any("\ue001" in piece for piece in pieces):
+        raise UserError("This is a CaseOps tokenizer, whose shards need their sidecars, fineweb_val_bytes_*.bin.")
+    silent = np.array([tokenizer.is_control(i) or tokenizer.is_unknown(i) or tokenizer.is_unused(i) for i in ids])
+    sizes = np.array([1 if tokenizer.is_byte(i) else len(pieces[i].removeprefix("▁").encode()) for i in ids], "u2")
+    spaced = np.array([piece.startswith("▁") for piece in pieces])
+    return (sizes * ~silent)[tokens[1:]] + (spaced[tokens[1:]] & ~silent[tokens[:-1]])
+
+
+def check_vocabulary(largest_id: int, vocab_size: int, folder: Path) -> None:
+    if largest_id >= vocab_size:
+        raise UserError(f"{folder} holds token {largest_id}, but the vocabulary has {vocab_size}. Use its own tokenizer.")
+
+
+def load_validation(dataset: Dataset, vocab_size: int) -> Split:
+    shards, sidecars = dataset.shards("val"), dataset.shards("val_bytes")
+    if sum(map(len, shards)) < 2:
+        raise UserError(f"{dataset.folder} holds no validation tokens. Prepare or download the data again.")
+    tokens = np.concatenate(shards)
+    if tokens[0] != BOS:
+        raise UserError(f"The validation shards in {dataset.folder} do not start with BOS ({BOS}). Prepare them again.")
+    check_vocabulary(int(tokens.max()), vocab_size, dataset.folder)
+    if sidecars:
+        if list(map(len, sidecars)) != list(map(len, shards)):
+            raise UserError(f"The sidecars in {dataset.folder} do not match its validation shards. Prepare them again.")
+        return Split(tokens, np.concatenate(sidecars)[1:])
+    if dataset.tokenizer is None:
+        raise UserError(f"{dataset.folder} has no sidecars, so counting bytes needs the tokenizer. Set TOKENIZER_PATH.")
+    return Split(tokens, piece_bytes(dataset.tokenizer, tokens))
+
+
+@numba.njit(nogil=True)
+def hash_documents(tokens: np.ndarray, carried: np.uint64) -> tuple[np.ndarray, int]:
+    """A hash of each stretch between BOS tokens (0 if empty), the first going on from `carried`; the largest token."""
+    count, largest = 1, 0
+    for i in range(len(tokens)):
+        count += tokens[i] == BOS
+        largest = max(largest, tokens[i])
+    hashes = np.empty(count, np.uint64)
+    running, done = carried, 0
+    for i in range(len(tokens)):
+        if tokens[i] == BOS:
+            hashes[done] = running
+            running, done = np.uint64(0), done + 1
+        else:
+            running = (running ^ np.uint64(tokens[i] + 1)) * HASH_MULTIPLIER
+    hashes[done] = running
+    return hashes, largest
+
+
+def scan_shard(shards: Sequence[np.ndarray], index: int) -> tuple[np.ndarray, int]:
+    """The hashes of the documents that start in this shard, and its largest token."""
+    hashes, largest = hash_documents(shards[index], np.uint64(0))
+    size = 1 << 16
+    for block in (shard[at : at + size] for shard in shards[index + 1 :] for at in range(0, len(shard), size)):
+        if len(hashes) == 1:
+            break
+        rest, _ = hash_documents(block, hashes[-1])  # the last document may go on in the next shards
+        hashes[-1] = rest[0]
+        if len(rest) > 1:
+            break
+    return hashes[1:], largest
+
+
+def check_training_shards(dataset: Dataset, split: Split, vocab_size: int, runtime: Runtime) -> int:
+    """Refuse shards that do not fit the model or that hold the validation split. Return the documents found in both."""
+    with agreed():
+        shards = dataset.shards("train")
+    validation = hash_documents(split.tokens, np.uint64(0))[0]
+    validation = np.sort(validation[validation != 0])
+    leaked, documents, largest = np.zeros(len(validation), bool), 0, 0
+    for index in range(runtime.rank, len(shards), runtime.world):
+        hashes, largest_here = scan_shard(shards, index)
+        leaked |= np.isin(validation, hashes)
+        documents, largest = documents + len(hashes), max(largest, largest_here)
+    if not sum(gather(documents)):
+        raise UserError(f"{dataset.folder} holds no training documents that start with BOS ({BOS}). Prepare it again.")
+    check_vocabulary(max(gather(largest)), vocab_size, dataset.folder)
+    found = int(np.any(gather(leaked), axis=0).sum())
+    if found > WRONG_SPLIT_SHARE * len(validation):
+        raise UserError(
+            f"{found} of {len(validation)} validation documents are also in the training shards of {dataset.folder}, "
+            "so any score would be a phantom. Prepare the data again with prepare_caseops_data.py."
+        )
+    return found
+
+
+class Layout(NamedTuple):
+    """How tokens relate to their neighbours. Without offsets, each row of the batch is one causal segment."""
+
+    positions: Tensor  # [B or 1, T] within the segment
+    offsets: Tensor | None = None  # int32 bounds of the segments packed into a single row, padded with T
+    longest: int = 0  # no segment is longer
+
+
+class Row(NamedTuple):
+    ids: Tensor  # [1, T]
+    targets: Tensor  # [1, T], NO_TARGET at padding
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class RowShape:
+    tokens: int  # most tokens in a row
+    longest: int  # documents are cut every so many tokens
+    segments: int  # most segments in a row
+    padded: bool  # all rows get one shape, for the compiler
+
+    def pack(self, tokens: np.ndarray) -> list[tuple[np.ndarray, ...]]:
+        """A micro-batch as rows of (ids, targets, positions, offsets). Rows end between segments, so none is cut."""
+        size = len(tokens) - 1
+        documents = np.union1d(np.flatnonzero(tokens[:-1] == BOS), [0, size])
+        bounds = np.concatenate([np.arange(a, b, self.longest) for a, b in itertools.pairwise(documents)] + [[size]])
+        rows: list[tuple[np.ndarray, ...]] = []
+        while len(bounds) > 1:
+            count = min(int(np.searchsorted(bounds, bounds[0] + self.tokens, "right")) - 1, self.segments)
+            rows.append(self.row(tokens[bounds[0] : bounds[count] + 1].astype(np.int64), bounds[: count + 1] - bounds[0]))
+            bounds = bounds[count:]
+        return rows
+
+    def row(self, tokens: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, ...]:
+        ids, targets, size = tokens[:-1], tokens[1:], len(tokens) - 1
+        if self.padded:
+            ids = np.pad(ids, (0, self.tokens - size))
+            targets = np.pad(targets, (0, self.tokens - size), constant_values=NO_TARGET)
+            # Padding needs segments too: flash attention leaves garbage at tokens that are in none.
+            offsets = np.append(offsets[:-1], np.arange(size, self.tokens, self.longest))
+            slots = self.segments + math.ceil(self.tokens / self.longest) + 1
+            offsets = np.pad(offsets, (0, slots - len(offsets)), constant_values=self.tokens)
+        positions = np.arange(len(ids)) - np.repeat(offsets[:-1], np.diff(offsets))
+        return ids[None], targets[None], positions[None], offsets.astype(np.int32)
+
+
+def read_wrapping(shards: Sequence[np.ndarray], start: int, count: int) -> np.ndarray:
+    """Tokens of the endless stream that the shards make when read in order, over and over."""
+    start %= sum(map(len, shards))
+    parts, endless = [], itertools.cycle(shards)
+    while count:
+        shard = next(endless)
+        parts.append(shard[start : start + count])
+        start, count = max(0, start - len(shard)), count - len(parts[-1])
+    return np.concatenate(parts)
+
+
+def training_batches(
+    shards: Sequence[np.ndarray], first_step: int, shape: RowShape, train: TrainSettings, runtime: Runtime
+) -> Iterator[list[list[Row]]]:
+    """This rank's micro-batches, step by step. A thread reads and packs one step ahead."""
+    size = train.train_batch_tokens // train.micro_batches
+
+    def read(step: int) -> list[list[tuple[np.ndarray, ...]]]:
+        mine = range(step * train.micro_batches, (step + 1) * train.micro_batches)[runtime.rank :: runtime.world]
+        return [shape.pack(read_wrapping(shards, index * size, size + 1)) for index in mine]
+
+    def upload(arrays: tuple[np.ndarray, ...]) -> Row:
+        ids, targets, positions, offsets = map(runtime.upload, arrays)
+        return Row(ids, targets, Layout(positions, offsets, shape.longest))
+
+    with ThreadPoolExecutor(1) as reader:
+        pending = reader.submit(read, first_step)
+        for step in itertools.count(first_step + 1):
+            ready, pending = pending.result(), reader.submit(read, step)
+            yield [list(map(upload, rows)) for rows in ready]
+
+
+# ======================================================================================================================
+# 4. Model
+# ======================================================================================================================
+
+Attention = Callable[[Tensor, Tensor, Tensor, Layout], Tensor]  # [B, T, H, E], 2 x [B, T, G, E] -> [B, T, H, E]
+LAYER_MATRICES = ("query", "key", "value", "attn_out", "mlp_up", "mlp_down")
+
+
+class Taps(NamedTuple):
+    """What test-time training and calibration attach to one visit's matrices, by the matrix's name."""
+
+    adapters: Mapping[str, tuple[Tensor, Tensor]] = {}  # each row's own A [B, rank, in] and B [B, out, rank]
+    adapter_scale: Tensor | float = 1.0
+    hessians: Mapping[str, Tensor] = {}  # running sums of x x' over the matrix's inputs
+
+
+NO_TAPS = Taps()
+
+
+def project(x: Tensor, owner: nn.Module, name: str, taps: Taps, adapter_input: Tensor | None = None) -> Tensor:
+    """Multiply by one of the owner's matrices. Every matrix is applied here, so this is where taps attach."""
+    y = F.linear(x, getattr(owner, name).to(x.dtype))
+    if name in taps.hessians:
+        add_second_moment(taps.hessians[name], x)
+    if name in taps.adapters:
+        a, b = taps.adapters[name]
+        y = y + (((x if adapter_input is None else adapter_input) @ a.mT) * taps.adapter_scale) @ b.mT
+    return y
+
+
+def add_second_moment(total: Tensor, x: Tensor) -> None:
+    flat = x.flatten(0, -2).float()
+    total.addmm_(flat.T, flat)
+
+
+def norm(x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], eps=2**-23)
+
+
+def rotate(x: Tensor, rotary: Tensor) -> Tensor:
+    """Turn the first channels of each head of x [B, T, heads, E] by rotary [B, T, 1, cosines then sines]."""
+    cos, sin = rotary.chunk(2, -1)
+    half = cos.size(-1)
+    p, q, rest = x.split([half, half, x.size(-1) - 2 * half], -1)
+    return torch.cat([p * cos + q * sin, q * cos - p * sin, rest], -1)
+
+
+def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+    """Causal attention, one segment at a time: the CPU's kernel, and the plain twin of the flash kernels."""
+    if layout.offsets is None:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
+    sizes = layout.offsets.unique_consecutive().diff().tolist()
+    segments = zip(q.split(sizes, 1), k.split(sizes, 1), v.split(sizes, 1), strict=True)
+    return torch.cat([sdpa_attention(*segment, Layout(layout.positions)) for segment in segments], 1)
+
+
+class SecondLane(NamedTuple):
+    """In the last layers the MLP reads a stream of its own, and both streams take both results."""
+
+    x: Tensor  # [B, T, D]
+    carry: Tensor  # [lane]
+    write: Tensor  # [attention or MLP, lane]
+
+
+def filled(value: float, *shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.full(shape, float(value)))
+
+
+class Layer(nn.Module):
+    depth_scale: Tensor
+
+    def __init__(self, shape: ModelSettings, index: int, attention: Attention) -> None:
+        super().__init__()
+        dim = shape.model_dim
+        self.shape, self.attention = shape, attention
+        self.xsa = index >= shape.num_layers - shape.xsa_last_n
+        self.query, self.attn_out = filled(0, dim, dim), filled(0, dim, dim)
+        self.key, self.value = filled(0, shape.kv_dim, dim), filled(0, shape.kv_dim, dim)
+        self.mlp_up, self.mlp_down = filled(0, shape.mlp_dim, dim), filled(0, dim, shape.mlp_dim)
+        self.attn_scale, self.mlp_scale = filled(1, dim), filled(1, dim)
+        self.input_mix = nn.Parameter(torch.stack([torch.ones(dim), torch.zeros(dim)]))
+        self.query_gain = filled(shape.qk_gain_init, shape.num_heads)
+        if shape.sparse_attn_gate_enabled:
+            self.head_gate = filled(0, shape.num_heads, shape.gate_window)
+        # A tensor, not a number, so that layers can share one compiled graph.
+        self.register_buffer("depth_scale", torch.tensor((index + 1) ** -0.5 if shape.ln_scale else 1.0), False)
+
+    def forward(
+        self, x: Tensor, lane: SecondLane | None, x0: Tensor, rotary: Tensor, layout: Layout, taps: Taps
+    ) -> tuple[Tensor, Tensor | None]:
+        mix = self.input_mix.to(x.dtype)
+        u = mix[0] * x + mix[1] * x0
+        a = norm(u) * self.depth_scale
+        q, k, v = self.queries_keys_values(a, rotary, taps)
+        attended = self.merge_heads(self.attention(q, k, v, layout), v, a, taps)
+        if lane is None:
+            y = u + attended
+            return y + self.mlp(y, taps), None
+        fed = self.mlp(lane.x, taps)
+        return (
+            lane.carry[0] * x + lane.write[0, 0] * attended + lane.write[1, 0] * fed,
+            lane.carry[1] * lane.x + lane.write[0, 1] * attended + lane.write[1, 1] * fed,
+        )
+
+    def queries_keys_values(self, a: Tensor, rotary: Tensor, taps: Taps) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (project(a, self, name, taps).unflatten(-1, (-1, self.shape.head_dim)) for name in LAYER_MATRICES[:3])
+        return rotate(norm(q), rotary) * self.query_gain.to(a.dtype)[:, None], rotate(norm(k), rotary), v
+
+    def merge_heads(self, heads: Tensor, v: Tensor, a: Tensor, taps: Taps) -> Tensor:
+        shape = self.shape
+        if self.xsa:  # the stream already holds a token's own value, so heads bring only what is new
+            grouped = heads.unflatten(2, (shape.num_kv_heads, -1))  # [B, T, G, H / G, E]
+            own = F.normalize(v, dim=-1).unsqueeze(3)
+            heads = (grouped - (grouped * own).sum(-1, keepdim=True) * own).flatten(2, 3)
+        if shape.sparse_attn_gate_enabled:
+            gate = F.linear(a[..., : shape.gate_window], self.head_gate.to(a.dtype))
+            heads = heads * torch.sigmoid(shape.sparse_attn_gate_scale * gate)[..., None]
+        return self.attn_scale.to(a.dtype) * project(heads.flatten(2), self, "attn_out", taps, adapter_input=a)
+
+    def mlp(self, x: Tensor, taps: Taps) -> Tensor:
+        z = norm(x) * self.depth_scale
+        hidden = F.leaky_relu(project(z, self, "mlp_up", taps), 0.5).square()
+        return self.mlp_scale.to(x.dtype) * project(hidden, self, "mlp_down", taps, adapter_input=z)
+
+
+class GPT(nn.Module):
+    """Float32 weights, cast to `dtype` as they are used."""
+
+    rotary: Tensor
+
+    def __init__(self, shape: ModelSettings, dtype: torch.dtype, attention: Attention) -> None:
+        super().__init__()
+        self.shape, self.dtype = shape, dtype
+        self.embedding = filled(0, shape.vocab_size, shape.model_dim)
+        self.layers = nn.ModuleList(Layer(shape, index, attention) for index in range(shape.num_layers))
+        skips = len(shape.visits(looped=True)) // 2
+        self.skip_scale, self.skip_gate = filled(1, skips, shape.model_dim), filled(0, skips, shape.model_dim)
+        if shape.smear_gate_enabled:
+            self.smear_gate, self.smear_strength = filled(0, shape.gate_window), filled(0, 1)
+        if shape.parallel_start_layer:
+            self.lane_carry, self.lane_write = filled(1.1, shape.num_layers, 2), filled(1, shape.num_layers, 2, 2)
+        frequencies = shape.rope_base ** (-torch.arange(0, shape.rope_dims, 2).double() / shape.rope_dims)
+        angles = torch.outer(torch.arange(MAX_CONTEXT).double(), frequencies)
+        self.register_buffer("rotary", torch.cat([angles.cos(), angles.sin()], -1).to(dtype), False)
+
+    def randomize(self, seed: int) -> GPT:
+        generator = torch.Generator().manual_seed(seed)
+        nn.init.normal_(self.embedding, std=0.005, generator=generator)
+        for layer, name in itertools.product(self.layers, ("query", "key", "value", "mlp_up")):
+            nn.init.orthogonal_(getattr(layer, name), generator=generator)
+        return self
+
+    def forward(
+        self,
+        ids: Tensor,
+        layout: Layout,
+        visits: Sequence[int],
+        taps: Sequence[Taps] = (),
+        run_layer: Callable[..., tuple[Tensor, Tensor | None]] = Layer.forward,
+    ) -> Tensor:
+        """The final normed state [B, T, D]. `taps` has an entry for each visit; `run_layer` may be compiled."""
+        x = x0 = self.embed(ids)
+        rotary = self.rotary[layout.positions].unsqueeze(2)
+        pushes = len(visits) // 2
+        skips: list[Tensor] = []
+        second: Tensor | None = None
+        for visit, index in enumerate(visits):
+            if second is None and 0 < self.shape.parallel_start_layer <= index:
+                second = x
+            if visit >= pushes and skips:
+                gate, scale = torch.sigmoid(self.skip_gate[visit - pushes]), self.skip_scale[visit - pushes]
+                x = gate.to(x.dtype) * x + ((1 - gate) * scale).to(x.dtype) * skips.pop()
+            lane = None if second is None else SecondLane(second, self.lane_carry[index], self.lane_write[index])
+            x, second = run_layer(self.layers[index], x, lane, x0, rotary, layout, taps[visit] if taps else NO_TAPS)
+            if visit < pushes:
+                skips.append(x)
+        return norm(x if second is None else (x + second) / 2)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        e = F.embedding(ids, self.embedding).to(self.dtype)
+        if self.shape.smear_gate_enabled:
+            gate = torch.sigmoid((e[..., : self.shape.gate_window] * self.smear_gate).sum(-1))
+            share = self.smear_strength * gate * (ids != BOS)  # nothing crosses from one document into the next
+            e = e + share.to(e.dtype)[..., None] * F.pad(e[:, :-1], (0, 0, 1, 0))
+        return norm(e)
+
+    def logits(self, state: Tensor, taps: Taps = NO_TAPS) -> Tensor:
+        cap = self.shape.logit_softcap
+        return cap * torch.tanh(project(state, self, "embedding", taps).float() / cap)
+
+    def summed_loss(self, state: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(self.logits(state).flatten(0, 1), targets.flatten(), reduction="sum")
+
+
+def is_layer_matrix(name: str) -> bool:
+    return name.rpartition(".")[2] in LAYER_MATRICES
+
+
+def activation_bytes(shape: ModelSettings, dtype: torch.dtype, compiled: bool) -> float:
+    """An upper estimate of the memory that one token takes in a forward and backward pass."""
+    per_visit = (14 * shape.model_dim + 3 * shape.mlp_dim) * dtype.itemsize
+    return (len(shape.visits(looped=True)) * per_visit + 12 * shape.vocab_size) * (1 if compiled else 1.75)
+
+
+# ======================================================================================================================
+# 5. Optimizer
+# ======================================================================================================================
+
+NEWTON_SCHULZ = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Bring the singular values of each of a stack of matrices close to 1."""
+    tall = matrices.size(-2) > matrices.size(-1)
+    x = matrices.mT if tall else matrices
+    x = x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-7)
+    for a, b, c in NEWTON_SCHULZ:
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+class Scheduled(NamedTuple):
+    """What changes from step to step, as 0-d tensors so that nothing recompiles."""
+
+    lr_scale: Tensor
+    momentum: Tensor
+    count: Tensor
+    ema_share: Tensor
+
+
+class Rule(NamedTuple):
+    muon: bool  # or else AdamW
+    lr: float
+    decay: float
+    betas: tuple[float, float]  # AdamW's
+    dtype: torch.dtype  # of Muon's orthogonalisation
+
+
+def update_shard(
+    weights: Tensor, average: Tensor, grad: Tensor, moments: Sequence[Tensor], now: Scheduled, rule: Rule
+) -> None:
+    if rule.muon:
+        moments[0].mul_(now.momentum).add_(grad)
+        ahead = F.normalize(grad + now.momentum * moments[0], dim=-1, eps=1e-7)
+        direction = orthogonalize(ahead.to(rule.dtype)).float() * max(1, grad.size(-2) / grad.size(-1)) ** 0.5
+    else:
+        beta1, beta2 = rule.betas
+        mean = moments[0].lerp_(grad, 1 - beta1) / (1 - beta1**now.count)
+        square = moments[1].lerp_(grad.square(), 1 - beta2) / (1 - beta2**now.count)
+        direction = mean / (square.sqrt() + 1e-8)
+    lr = rule.lr * now.lr_scale
+    weights.mul_(1 - lr * rule.decay).sub_(lr * direction)
+    average.lerp_(weights, now.ema_share)
+
+
+class Bank:
+    """Parameters of one rule, moved into one tensor that is dealt out to the ranks along its first axis."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter], rule: Rule, runtime: Runtime) -> None:
+        self.rule = rule
+        unit = parameters[0].shape if rule.muon else torch.Size([8])  # Muon needs whole matrices; 8 keeps alignment
+        units = [math.ceil(parameter.numel() / unit.numel()) for parameter in parameters]
+        share = math.ceil(sum(units) / runtime.world)
+        self.weights = torch.zeros(share * runtime.world, *unit, device=runtime.device)
+        self.grads = torch.zeros_like(self.weights)
+        self.grad_of: dict[nn.Parameter, Tensor] = {}
+        for parameter, start in zip(parameters, itertools.accumulate(units, initial=0), strict=False):
+            weight, grad = (whole[start:].flatten()[: parameter.numel()] for whole in (self.weights, self.grads))
+            parameter.data = weight.view_as(parameter).copy_(parameter.data)
+            self.grad_of[parameter] = grad.view_as(parameter)
+        self.shard = self.weights.chunk(runtime.world)[runtime.rank].clone()
+        self.shard_average, self.shard_grad = self.shard.clone(), torch.zeros_like(self.shard)
+        self.moments = [torch.zeros_like(self.shard) for _ in range(1 if rule.muon else 2)]
+
+
+class Optimizer:
+    """Muon for the layers' matrices and AdamW for the rest. Each rank updates and averages only its share."""
+
+    def __init__(self, model: GPT, train: TrainSettings, runtime: Runtime, compiled: bool) -> None:
+        self.train, self.runtime, self.count = train, runtime, 0
+        groups: dict[tuple[bool, float, float, tuple[int, ...]], list[nn.Parameter]] = {}
+        for name, parameter in model.named_parameters():
+            if is_layer_matrix(name):
+                key = (True, train.matrix_lr, train.muon_wd, tuple(parameter.shape))
+            elif name == "embedding":
+                key = (False, train.tied_embed_lr, train.embed_wd, ())
+            else:
+                key = (False, train.scalar_lr, train.adam_wd, ())
+            groups.setdefault(key, []).append(parameter)
+        self.banks = [
+            Bank(parameters, Rule(muon, lr, decay, (train.beta1, train.beta2), runtime.train_dtype), runtime)
+            for (muon, lr, decay, _), parameters in groups.items()
+        ]
+        self.banks.sort(key=lambda bank: bank.weights.numel())  # small ones arrive first, while the large ones travel
+        self.now = Scheduled(*(torch.zeros((), device=runtime.device) for _ in Scheduled._fields))
+        self.update = torch.compile(update_shard, dynamic=False, fullgraph=True) if compiled else update_shard
+
+    def take_micro_batch(self) -> Tensor:
+        """Clip the parameters' gradients and move them into the step's average. Return their norm before clipping."""
+        totals, grads = [], []
+        for bank in self.banks:
+            for parameter, total in bank.grad_of.items():
+                if parameter.grad is not None:
+                    totals.append(total)
+                    grads.append(parameter.grad)
+                    parameter.grad = None
+        length = torch.stack(torch._foreach_norm(grads)).norm()
+        clip = ((self.train.grad_clip_norm or math.inf) / (length + 1e-6)).clamp(max=1)
+        torch._foreach_mul_(grads, clip / self.train.micro_batches)
+        torch._foreach_add_(totals, grads)
+        return length
+
+    def step(self, lr_scale: float, momentum: float) -> None:
+        self.count += 1
+        # The average looks back over at most a ninth of the steps so far, or a short run would export its start.
+        ema_share = max(1 - self.train.ema_decay, 9 / (self.count + 8))
+        for tensor, value in zip(self.now, (lr_scale, momentum, self.count, ema_share), strict=True):
+            tensor.fill_(value)
+        start = self.runtime.start_collective
+        arrivals = [start("reduce_scatter", bank.shard_grad, bank.grads) for bank in self.banks]
+        departures = []
+        for bank, wait in zip(self.banks, arrivals, strict=True):
+            wait()
+            self.update(bank.shard, bank.shard_average, bank.shard_grad, bank.moments, self.now, bank.rule)
+            departures.append(start("all_gather", bank.weights, bank.shard))
+            bank.grads.zero_()
+        for wait in departures:
+            wait()
+
+    def forget(self) -> None:
+        """Undo steps that were taken at rate 0."""
+        self.count = 0
+        for bank in self.banks:
+            torch._foreach_zero_(bank.moments)
+
+    def adopt_average(self) -> None:
+        for bank in self.banks:
+            self.runtime.start_collective("all_gather", bank.weights, bank.shard_average)()
+
+
+# ======================================================================================================================
+# 6. Training
+# ======================================================================================================================
+
+CPU_COMPILE_REPAID_SECONDS = 300
+CPU_FLOPS = 1e11  # a rough figure, to guess how long a fixed number of steps will take
+
+
+def lr_multiplier(progress: float, train: TrainSettings) -> float:
+    return min(1.0, max(train.min_lr, (1 - progress) / train.warmdown_frac)) if train.warmdown_frac else 1.0
+
+
+def muon_momentum(step: int, train: TrainSettings) -> float:
+    risen = min(1.0, step / train.muon_momentum_warmup_steps) if train.muon_momentum_warmup_steps else 1.0
+    return train.muon_momentum_warmup_start + risen * (train.muon_momentum - train.muon_momentum_warmup_start)
+
+
+def plan_rows(settings: Settings, runtime: Runtime, compiled: bool) -> RowShape:
+    """One row for a micro-batch if that fits in memory, or else as few equal rows as do."""
+    longest = settings.train.train_seq_len
+    tokens = settings.train.train_batch_tokens // settings.train.micro_batches
+    fitting = runtime.memory / activation_bytes(settings.model, runtime.train_dtype, compiled)
+    if tokens > fitting:
+        rows = math.ceil(tokens / max(fitting - longest, longest))
+        tokens = min(tokens, math.ceil(tokens / rows) + longest)  # a row may end up to one segment early
+    # An empty segment still costs a flash kernel time. This is over twice what FineWeb needs; more open another row.
+    segments = tokens if runtime.kernel == "sdpa" else tokens // longest + tokens // 512 + 32
+    return RowShape(tokens, longest, segments, padded=compiled)
+
+
+class Trainer:
+    def __init__(self, settings: Settings, runtime: Runtime) -> None:
+        self.settings, self.runtime = settings, runtime
+        shape, train = settings.model, settings.train
+        flops = 6 * shape.model_dim * (shape.vocab_size + 12 * shape.model_dim * shape.num_layers)  # for a token
+        seconds = flops * train.train_batch_tokens * train.iterations / CPU_FLOPS
+        self.compiled = runtime.compiles(min(seconds, train.max_wallclock_seconds or seconds) >= CPU_COMPILE_REPAID_SECONDS)
+        self.rows = plan_rows(settings, runtime, self.compiled)
+        model = GPT(shape, runtime.train_dtype, runtime.attention(self.compiled))
+        self.model = model.randomize(settings.run.seed).to(runtime.device)
+        self.optimizer = Optimizer(self.model, train, runtime, self.compiled and runtime.on_gpu)
+        self.row_loss = self.compile_row_loss()
+
+    def compile_row_loss(self) -> Callable[[Row, tuple[int, ...]], Tensor]:
+        """One graph for each visit order with a flash kernel. Otherwise one for each kind of layer, which is quick."""
+        model, run_layer, summed_loss = self.model, Layer.forward, self.model.summed_loss
+
+        def row_loss(row: Row, visits: tuple[int, ...]) -> Tensor:
+            return summed_loss(model(row.ids, row.layout, visits, run_layer=run_layer), row.targets)
+
+        if self.compiled and self.runtime.kernel != "sdpa":
+            return torch.compile(row_loss, dynamic=False, fullgraph=True)
+        if self.compiled:
+            run_layer, summed_loss = torch.compile(run_layer, dynamic=False), torch.compile(summed_loss, dynamic=False)
+        return row_loss
+
+    def batches(self, shards: Sequence[np.ndarray], first_step: int = 0) -> Iterator[list[list[Row]]]:
+        return training_batches(shards, first_step, self.rows, self.settings.train, self.runtime)
+
+    def accumulate(self, micro_batches: Sequence[Sequence[Row]], visits: tuple[int, ...]) -> Tensor:
+        """Give the optimizer this rank's gradients, and return this rank's part of the step's mean loss."""
+        train = self.settings.train
+        total = torch.zeros((), device=self.runtime.device)
+        for rows in micro_batches:
+            for row in rows:
+                loss = self.row_loss(row, visits) / (train.train_batch_tokens // train.micro_batches)
+                loss.backward()
+                total += loss.detach()
+            self.optimizer.take_micro_batch()
+        return total / train.micro_batches
+
+    def warm_up(self) -> tuple[float, float]:
+        """Compile on synthetic tokens, leaving no state. Return the seconds of a step and of a calibration batch."""
+        shape, train = self.settings.model, self.settings.train
+        if not (self.compiled or train.max_wallclock_seconds):
+            return 0.0, 0.0
+        shards = [synthetic_tokens(1 << 16, shape.vocab_size, document_length=train.train_seq_len)]
+        batches = self.batches(shards)
+        steps = max(2, train.warmup_steps // 2) if self.compiled else 1
+        for looped in [False] * steps + [True] * steps:
+            clock = Clock(self.runtime).start()
+            self.accumulate(next(batches), shape.visits(looped))
+            self.optimizer.step(lr_scale=0.0, momentum=0.0)
+            step_seconds = clock.stop()
+        self.optimizer.forget()
+        for _ in range(2):  # the first round pays for allocations
+            clock = Clock(self.runtime).start()
+            self.calibrate(shards, 0, shape.visits(looped=True), out_of_time=lambda: True)
+        return step_seconds, clock.stop()
+
+    def take_steps(
+        self, shards: Sequence[np.ndarray], clock: Clock, seconds: float, validate: Callable[[GPT, bool], Score]
+    ) -> tuple[int, bool]:
+        """Train until the seconds or the steps run out. Return the steps taken and whether the last was looped."""
+        run, shape, train, log = self.settings.run, self.settings.model, self.settings.train, self.runtime.log
+        batches = self.batches(shards)
+        step, progress, looped = 0, 0.0, False
+        while progress < 1:
+            if not looped and shape.num_loops and progress >= train.enable_looping_at:
+                looped = True
+                log(f"layer_loop:enabled step:{step} frac:{progress:.3f}")
+            vote = self.runtime.start_vote(self.accumulate(next(batches), shape.visits(looped)), clock.read())
+            self.optimizer.step(lr_multiplier(progress, train), muon_momentum(step, train))
+            loss, elapsed = vote()  # the same on every rank, so all take the same branches
+            step += 1
+            if not math.isfinite(loss):
+                raise RunError(f"The training loss is {loss} at step {step}. Lower the learning rates.")
+            progress = max(step / train.iterations, elapsed / seconds)
+            prefix = f"step:{step}/{train.iterations}"
+            if run.train_log_every and (step % run.train_log_every == 0 or step == 1 or progress >= 1):
+                speed = f"step_avg:{1000 * elapsed / step:.2f}ms tok/s:{step * train.train_batch_tokens / elapsed:.0f}"
+                log(f"{prefix} train_loss:{loss:.6f} train_time:{1000 * elapsed:.0f}ms {speed}")
+            if run.val_loss_every and step % run.val_loss_every == 0:
+                clock.stop()
+                log(f"{prefix} {validate(self.model, looped)}")
+                clock.start()
+        if step < train.iterations:
+            log(f"stopping_early: wallclock_cap train_time:{1000 * elapsed:.0f}ms step:{step}/{train.iterations}")
+        return step, looped
+
+    @torch.no_grad()
+    def calibrate(
+        self, shards: Sequence[np.ndarray], first_step: int, visits: tuple[int, ...], out_of_time: Callable[[], bool]
+    ) -> tuple[dict[str, Tensor], int]:
+        """Each matrix's Hessian, pooled over visits and ranks, and the number of batches read: at least one."""
+        train, weights = self.settings.train, dict(self.model.named_parameters())
+        hessians = {
+            name: weight.new_zeros(weight.size(1), weight.size(1))
+            for name, weight in weights.items()
+            if name == "embedding" or (is_layer_matrix(name) and hessian_name(name) == name)
+        }
+        by_layer = [{name.rpartition(".")[2]: total for name, total in hessians.items() if name.startswith(f"layers.{index}.")} for index in visits]
+        taps = [Taps(hessians=totals) for totals in by_layer]
+        unpadded = dataclasses.replace(self.rows, padded=False)
+        batches, done = training_batches(shards, first_step, unpadded, train, self.runtime), 0
+        with self.runtime.tensor_core_float32():
+            while done == 0 or (done < train.gptq_calibration_batches and not out_of_time()):
+                for row in itertools.chain.from_iterable(next(batches)):
+                    add_second_moment(hessians["embedding"], self.model(row.ids, row.layout, visits, taps))
+                done += 1
+        tokens = done * train.train_batch_tokens
+        return {name: self.runtime.sum_(total).div_(tokens) for name, total in hessians.items()}, done
+
+
+def hessian_name(matrix: str) -> str:
+    """Query, key and value read the same input, so they share one Hessian."""
+    return re.sub(r"\.(key|value)$", ".query", matrix)
+
+
+def synthetic_tokens(count: int, vocab_size: int, document_length: int) -> np.ndarray:
+    tokens = np.random.default_rng(0).integers(min(BOS + 1, vocab_size - 1), vocab_size, count, np.uint16)
+    tokens[::document_length] = BOS
+    return tokens
+
+
+def train_model(
+    settings: Settings, dataset: Dataset, runtime: Runtime, validate: Callable[[GPT, bool], Score]
+) -> Checkpoint:
+    """Everything that reads training tokens, on one clock."""
+    train, trainer = settings.train, Trainer(settings, runtime)
+    runtime.log(f"model_params:{sum(parameter.numel() for parameter in trainer.model.parameters())}")
+    runtime.log(f"train_dtype:{runtime.train_dtype} compiled:{trainer.compiled} row_tokens:{trainer.rows.tokens}")
+    if runtime.world > train.micro_batches:
+        runtime.log(f"idle_ranks:{runtime.world - train.micro_batches} (raise MICRO_BATCHES to give them batches)")
+    warmup = Clock(runtime).start()
+    step_seconds, batch_seconds = trainer.warm_up()
+
+    # Calibration gets at most a quarter of a short budget. The vote is up to two steps behind the clock.
+    budget = train.max_wallclock_seconds or math.inf
+    margin = 2 * batch_seconds + step_seconds + 0.05  # for the last batch and the pooling, on a noisy machine
+    needed = min(train.gptq_calibration_batches * batch_seconds, budget / 4) + margin + 2 * step_seconds
+    reserve = max(train.gptq_reserve_seconds, needed)
+    if reserve >= budget:
+        raise UserError(
+            f"MAX_WALLCLOCK_SECONDS={budget:g} is too short for one step and calibration, which need {reserve:.1f} s "
+            "here. Raise it, or train a smaller model: PRESET=demo suits a CPU."
+        )
+    runtime.log(f"warmup_time:{warmup.stop():.1f}s gptq_reserve:{reserve:.2f}s")
+
+    def out_of_time() -> bool:
+        runtime.synchronize()
+        return max(gather(clock.read())) + margin > budget
+
+    shards, graphs, clock = dataset.shards("train"), graphs_compiled(), Clock(runtime).start()
+    steps, looped = trainer.take_steps(shards, clock, budget - reserve, validate)
+    trainer.optimizer.adopt_average()
+    hessians, batches = trainer.calibrate(shards, steps, settings.model.visits(looped), out_of_time)
+    runtime.log(
+        f"train_seconds:{clock.stop():.2f} steps:{steps} calibration_batches:{batches} "
+        f"compiled_on_clock:{graphs_compiled() - graphs} peak_gpu_memory:{runtime.peak_gpu_bytes() >> 20}MiB"
+    )
+    weights = {name: weight.to("cpu", copy=True) for name, weight in trainer.model.state_dict().items()}
+    hessians = {name: hessian.cpu() for name, hessian in hessians.items()}
+    if not all(tensor.isfinite().all() for tensor in (*weights.values(), *hessians.values())):
+        raise RunError("The last step left weights or activations that are not finite. Lower the learning rates.")
+    return Checkpoint(Card(settings.stored(), dataset.tokenizer_sha256, steps, looped), weights, hessians, clock.spent)
+
+
+# ======================================================================================================================
+# 7. Quantisation
+# ======================================================================================================================
+
+Arrays = dict[str, np.ndarray]  # int8 codes and float16 values, by name
+GPTQ_BLOCK, GPTQ_DAMPING = 128, 0.01
+
+
+def float16_step(step: Tensor) -> Tensor:
+    """A grid step as it will be stored, and never zero."""
+    return step.clamp(2**-24, torch.finfo(torch.float16).max).half()
+
+
+def gptq(weight: Tensor, hessian: Tensor, step: Tensor, limit: int) -> Tensor:
+    """Codes within ±limit on each row's grid. Each column's rounding error is made up for by the later columns."""
+    order = hessian.diagonal().argsort(descending=True, stable=True)
+    h = hessian.double()[order][:, order]
+    h.diagonal().add_(GPTQ_DAMPING * h.diagonal().mean().clamp_min(1e-30))  # positive definite, whatever the inputs
+    u = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(h)), upper=True)
+    feedback = (u / u.diagonal()[:, None]).float()  # row i: how column i's error moves the columns after it
+    w = (weight / step.float()[:, None]).T[order].contiguous()  # [inputs, outputs], in steps
+    codes = torch.empty_like(w)
+    for start in range(0, len(w), GPTQ_BLOCK):
+        stop = min(start + GPTQ_BLOCK, len(w))
+        for i in range(start, stop):
+            torch.clamp(w[i].round(), -limit, limit, out=codes[i])
+            w[i + 1 : stop].addr_(feedback[i, i + 1 : stop], w[i] - codes[i], alpha=-1)
+        w[stop:].addmm_(feedback[start:stop, stop:].T, w[start:stop] - codes[start:stop], alpha=-1)
+    return codes[order.argsort()].T.to(torch.int8)
+
+
+def grid_for(name: str, export: ExportSettings) -> tuple[int, float]:
+    """A matrix's largest code, and how many deviations of a row it stands for."""
+    if name == "embedding":
+        return 2 ** (export.embed_bits - 1) - 1, export.embed_clip_sigmas
+    sigmas = dict.fromkeys(("query", "key", "value", "attn_out"), export.attn_clip_sigmas)
+    sigmas |= dict.fromkeys(("mlp_up", "mlp_down"), export.mlp_clip_sigmas)
+    return 2 ** (export.matrix_bits - 1) - 1, sigmas.get(name.rpartition(".")[2], export.matrix_clip_sigmas)
+
+
+def round_in_groups(values: Tensor, bits: int, group: int) -> tuple[Tensor, Tensor]:
+    """Codes in the shape of the values, and a step for each of them: the same within a group."""
+    half = 2 ** (bits - 1)
+    peaks = torch.cat([part.abs().max().expand(len(part)) for part in values.flatten().split(group)])
+    steps = float16_step(peaks / (half - 0.5)).view(values.shape)
+    return (values / steps).round().clamp(-half, half - 1).to(torch.int8), steps
+
+
+def low_rank_correction(error: Tensor, export: ExportSettings) -> dict[str, Tensor]:
+    """LQER: the error's leading singular directions, coarsely rounded."""
+    u, s, vt = torch.linalg.svd(error, full_matrices=False)
+    left, right = (u * s)[:, : export.lqer_rank], vt[: export.lqer_rank]
+    left_codes, left_steps = round_in_groups(left, 2, left.numel())
+    right_codes, right_steps = round_in_groups(right, export.lqer_factor_bits, export.lqer_asym_group)
+    return {"left": left_codes, "left_step": left_steps[:1, :1], "right": right_codes, "right_step": right_steps}
+
+
+def quantize(checkpoint: Checkpoint, export: ExportSettings, device: torch.device) -> Arrays:
+    """Matrices become `name:codes` and `name:step`, some with a correction. All else becomes float16."""
+    stored, errors = {}, {}
+    for name, weight in checkpoint.weights.items():
+        if hessian_name(name) not in checkpoint.hessians:
+            stored[name] = weight.half()
+            continue
+        weight = weight.to(device)
+        limit, sigmas = grid_for(name, export)
+        reach = torch.maximum(sigmas * weight.std(1), weight.mean(1).abs())  # a constant row has no deviation
+        step = float16_step(reach / limit)
+        codes = gptq(weight, checkpoint.hessians[hessian_name(name)].to(device), step, limit)
+        stored[f"{name}:codes"], stored[f"{name}:step"] = codes, step[:, None]
+        errors[name] = weight - codes * step.float()[:, None]
+    worst_first = sorted(errors, key=lambda name: -float(errors[name].norm()))
+    for name in worst_first[: export.lqer_top_k if export.lqer_enabled else 0]:
+        stored |= {f"{name}:{part}": tensor for part, tensor in low_rank_correction(errors[name], export).items()}
+    return {name: tensor.cpu().contiguous().numpy() for name, tensor in stored.items()}
+
+
+def dequantize(arrays: Arrays) -> dict[str, Tensor]:
+    def scaled(codes: str, step: str) -> np.ndarray:
+        return arrays[codes] * arrays[step].astype(np.float32)
+
+    weights = {name: array.astype(np.float32) for name, array in arrays.items() if ":" not in name}
+    for name in (key.removesuffix(":codes") for key in arrays if key.endswith(":codes")):
+        weights[name] = scaled(f"{name}:codes", f"{name}:step")
+        if f"{name}:left" in arrays:
+            left, right = (scaled(f"{name}:{side}", f"{name}:{side}_step") for side in ("left", "right"))
+            for column, row in zip(left.T, right, strict=True):  # a matrix product could round differently elsewhere
+                weights[name] += np.outer(column, row)
+    return {name: torch.from_numpy(weight) for name, weight in weights.items()}
+
+
+# ======================================================================================================================
+# 8. Artifact
+# ======================================================================================================================
+
+CHECKPOINT_FORMAT = 1
+ARTIFACT_MAGIC, ARTIFACT_FORMAT = b"GOLF", 1
+ARTIFACT_HEAD = struct.Struct("<4sI32s")  # magic, format, SHA-256 of all that follows
+UNPACKER = """import base64,linecache,lzma
+s=lzma.decompress(base64.b85decode(%r)).decode()
+n="train_gpt.unpacked.py"
+linecache.cache[n]=len(s),None,s.splitlines(True),n
+exec(compile(s,n,"exec"))
+"""
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a checkpoint or an artifact says about its model."""
+
+    settings: dict[str, Any]
+    tokenizer_sha256: str | None
+    steps: int
+    looped: bool
+
+    @property
+    def shape(self) -> ModelSettings:
+        return make_settings(self.settings).model
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All that the training clock produced, so that an export needs no training data."""
+
+    card: Card
+    weights: dict[str, Tensor]
+    hessians: dict[str, Tensor]
+    train_seconds: float
+
+    def to_bytes(self) -> memoryview:
+        buffer = io.BytesIO()
+        torch.save({"format": CHECKPOINT_FORMAT, **vars(self), "card": vars(self.card)}, buffer)
+        return buffer.getbuffer()
+
+    @staticmethod
+    def from_bytes(content: bytes, name: str) -> Checkpoint:
+        try:
+            if zipfile.ZipFile(io.BytesIO(content)).testzip():  # torch.load skips the checksums
+                raise ValueError("checksum")
+            stored = dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
+            if stored.pop("format") > CHECKPOINT_FORMAT:
+                raise UserError(f"{name} was written by a newer release. Update train_gpt.py.")
+            return Checkpoint(Card(**stored.pop("card")), **stored)
+        except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, ValueError, KeyError, TypeError, EOFError):
+            raise UserError(f"{name} is damaged or is not a checkpoint. Use a run's checkpoint.pt.") from None
+
+
+def code_model(counts: Sequence[int]) -> Any:
+    """The entropy model of one array's codes. Both ends build it from the same integers, so it has the same bits."""
+    return constriction.stream.model.Categorical(np.array([*counts, 0], np.float64), perfect=False)  # it needs two
+
+
+def pack_artifact(card: Card, arrays: Arrays) -> bytes:
+    """Codes go through ANS, each array under its own histogram; the card, histograms and float16 values through xz."""
+    coder = constriction.stream.stack.AnsCoder()
+    index: dict[str, dict[str, Any]] = {name: {"shape": array.shape} for name, array in arrays.items()}
+    for name, array in reversed(arrays.items()):  # ANS is a stack
+        if array.dtype == np.int8:
+            symbols = array.ravel().astype(np.int32) - int(array.min())
+            index[name] |= {"lowest": int(array.min()), "counts": np.bincount(symbols).tolist()}
+            coder.encode_reverse(symbols, code_model(index[name]["counts"]))
+    floats = np.concatenate([array.ravel() for array in arrays.values() if array.dtype != np.int8]).astype("<f2")
+    planes = floats.view(np.uint8).reshape(-1, 2).T  # low bytes are noise; apart from them, high bytes compress well
+    header = json.dumps({"card": vars(card), "arrays": index}, separators=(",", ":")).encode()
+    side = lzma.compress(header + b"\0" + planes.tobytes())
+    body = struct.pack("<I", len(side)) + side + coder.get_compressed().astype("<u4").tobytes()
+    return ARTIFACT_HEAD.pack(ARTIFACT_MAGIC, ARTIFACT_FORMAT, hashlib.sha256(body).digest()) + body
+
+
+def unpack_artifact(content: bytes, name: str = "The artifact") -> tuple[Card, Arrays]:
+    if len(content) < ARTIFACT_HEAD.size or not content.startswith(ARTIFACT_MAGIC):
+        raise UserError(f"{name} is not an artifact. Use a run's model.golf.")
+    (_, version, digest), body = ARTIFACT_HEAD.unpack_from(content), content[ARTIFACT_HEAD.size :]
+    if version != ARTIFACT_FORMAT:
+        raise UserError(f"{name} has format {version}: it is damaged, or needs a newer train_gpt.py.")
+    if hashlib.sha256(body).digest() != digest:
+        raise UserError(f"{name} is damaged: its checksum is wrong. Copy it again, or export the checkpoint again.")
+    side_end = 4 + struct.unpack_from("<I", body)[0]
+    text, _, planes = lzma.decompress(body[4:side_end]).partition(b"\0")
+    header = json.loads(text)
+    floats = np.frombuffer(planes, np.uint8).reshape(2, -1).T.copy().view("<f2").ravel()
+    coder = constriction.stream.stack.AnsCoder(np.frombuffer(body[side_end:], "<u4").astype(np.uint32))
+    arrays = {}
+    for key, entry in header["arrays"].items():
+        size = math.prod(entry["shape"])
+        if "counts" in entry:
+            values = (coder.decode(code_model(entry["counts"]), size) + entry["lowest"]).astype(np.int8)
+        else:
+            values, floats = floats[:size], floats[size:]
+        arrays[key] = values.reshape(entry["shape"])
+    if not coder.is_empty():
+        raise UserError(f"{name} does not decode with this release of constriction. Install constriction 0.5.")
+    return Card(**header["card"]), arrays
+
+
+def pack_script(source: str) -> bytes:
+    """The script as it is counted and shipped: self-extracting, without comments, with its line numbers kept."""
+    if source.startswith(UNPACKER.partition("%r")[0]):
+        return source.encode()
+    lines = source.split("\n")
+    for token in tokenize.generate_tokens(io.StringIO(source).readline):
+        if token.type == tokenize.COMMENT:
+            lines[token.start[0] - 1] = lines[token.start[0] - 1][: token.start[1]].rstrip()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+            doc = node.body[0]
+            for number in range(doc.lineno - 1, doc.end_lineno or 0):
+                lines[number] = ""
+            if len(node.body) == 1:
+                lines[doc.lineno - 1] = " " * doc.col_offset + "pass"
+    filters = [{"id": lzma.FILTER_LZMA2, "preset": 9 | lzma.PRESET_EXTREME, "dict_size": 1 << 20, "pb": 0}]
+    return (UNPACKER % base64.b85encode(lzma.compress("\n".join(lines).encode(), filters=filters))).encode()
+
+
+# ======================================================================================================================
+# 9. Scorers
+# ======================================================================================================================
+
+NO_HINT = -1
+HEDGE_BOOST_FACTORS, HEDGE_RATE = np.array([0.5, 0.75, 1.0, 1.25, 1.5]), 0.35
+
+
+@numba.njit(nogil=True)
+def first_occurrences(tokens: np.ndarray, length: int, table: np.ndarray) -> np.ndarray:
+    """For the `length` tokens that end at each position, where they first ended. Exact: a hash only finds the slot.
+
+    `table` is zeroed scratch space, of a power of two in size. A slot holds 32 bits of hash and the position plus 1.
+    """
+    first = np.empty(len(tokens), np.int32)
+    low_half, mask = np.uint64(0xFFFFFFFF), np.uint64(len(table) - 1)
+    running, leaving = np.uint64(0), np.uint64(1)
+    for _ in range(length):
+        leaving *= HASH_MULTIPLIER
+    for end in range(len(tokens)):
+        first[end] = end
+        running = running * HASH_MULTIPLIER + np.uint64(tokens[end])
+        if end >= length:
+            running -= leaving * np.uint64(tokens[end - length])
+        if end < length - 1:
+            continue
+        mixed = (running ^ (running >> np.uint64(32))) * HASH_MULTIPLIER
+        slot, tag = (mixed >> np.uint64(32)) & mask, mixed << np.uint64(32)
+        while table[slot]:
+            if table[slot] & ~low_half == tag:
+                earlier, same = np.int64(table[slot] & low_half) - 1, 0
+                while same < length and tokens[earlier - same] == tokens[end - same]:
+                    same += 1
+                if same == length:
+                    first[end] = earlier
+                    break
+            slot = (slot + np.uint64(1)) & mask
+        if first[end] == end:
+            table[slot] = tag | np.uint64(end + 1)
+    return first
+
+
+@numba.njit(nogil=True)
+def replay_followers(
+    tokens: np.ndarray, contexts: np.ndarray, extended: np.ndarray, threshold: float, hints: np.ndarray
+) -> None:
+    """Walk the stream in order: take each target's hint from the counts so far, and only then count the target."""
+    seen, followed = np.zeros(len(tokens), np.int32), np.zeros(len(tokens), np.int32)
+    leader, leader_count = np.zeros(len(tokens), np.int32), np.zeros(len(tokens), np.int32)
+    for i in range(len(hints)):
+        context = contexts[i]
+        if seen[context] and leader_count[context] / seen[context] >= threshold:
+            hints[i] = leader[context]
+        seen[context] += 1
+        followed[extended[i + 1]] += 1
+        if followed[extended[i + 1]] > leader_count[context]:
+            leader[context], leader_count[context] = tokens[i + 1], followed[extended[i + 1]]
+
+
+def token_hints(tokens: np.ndarray, score: ScoreSettings) -> np.ndarray:
+    """For each target, the usual follower of the tokens before it, or NO_HINT."""
+    hints = np.full(len(tokens) - 1, NO_HINT, np.int32)
+    if score.ngram_tilt_enabled:
+        slots = 1 << (3 * len(tokens) // 2).bit_length()
+
+        def identify(length: int) -> np.ndarray:
+            return first_occurrences(tokens, length, np.zeros(slots, np.uint64))
+
+        with ThreadPoolExecutor(2) as pool:
+            contexts, extended = pool.map(identify, (score.token_order - 1, score.token_order))
+        replay_followers(tokens, contexts, extended, score.token_threshold, hints)
+    return hints
+
+
+def tilt_gains(hint_log_prob: np.ndarray, is_hint: np.ndarray, boosts: np.ndarray) -> np.ndarray:
+    """[tokens, boosts]: ln p'(a) - ln p(a) when the hint's logit rises by the boost and p is normalised again."""
+    log_normalizer = np.log1p(np.exp(hint_log_prob)[:, None] * np.expm1(boosts))
+    return is_hint[:, None] * boosts - log_normalizer
+
+
+def hedge_log_weights(gains: np.ndarray, at: np.ndarray, split: Split, chunk: int) -> np.ndarray:
+    """The experts' weights at the targets `at`, from their gains in the same document's earlier chunks."""
+    document_start = split.starts[np.searchsorted(split.starts, at, "right") - 1]
+    chunk_start = at - (at - document_start) % chunk
+    before = np.concatenate([np.zeros((1, gains.shape[1])), gains.cumsum(0)])
+    lead = HEDGE_RATE * (before[np.searchsorted(at, chunk_start)] - before[np.searchsorted(at, document_start)])
+    return lead - np.logaddexp.reduce(lead, axis=1, keepdims=True)
+
+
+def scorer_nats(log_probs: np.ndarray, hints: np.ndarray, split: Split, score: ScoreSettings) -> dict[str, np.ndarray]:
+    """Each scorer's loss at each target, from the model's log-probabilities [N, (target, hint)]."""
+    nats = {name: -log_probs[:, 0].astype(np.float64) for name in score.scorers}
+    if score.ngram_tilt_enabled:
+        at = np.flatnonzero(hints != NO_HINT)  # elsewhere every expert is the model
+        hint_log_prob, is_hint = log_probs[at, 1].astype(np.float64), hints[at] == split.tokens[at + 1]
+        nats["tilt"][at] -= tilt_gains(hint_log_prob, is_hint, np.array([score.token_boost]))[:, 0]
+        gains = tilt_gains(hint_log_prob, is_hint, score.token_boost * HEDGE_BOOST_FACTORS)
+        nats["hedge"][at] -= np.logaddexp.reduce(hedge_log_weights(gains, at, split, score.ttt_chunk_size) + gains, axis=1)
+    return nats
+
+
+@dataclass(frozen=True)
+class Score:
+    """The one definition of BPB."""
+
+    nats: float
+    tokens: int
+    bytes: int
+
+    @staticmethod
+    def total(nats: np.ndarray, split: Split) -> Score:
+        """Of the split's first len(nats) targets."""
+        return Score(float(nats.sum(dtype=np.float64)), len(nats), int(split.target_bytes[: len(nats)].sum(dtype=np.int64)))
+
+    @property
+    def loss(self) -> float:
+        return self.nats / self.tokens
+
+    @property
+    def bpb(self) -> float:
+        return self.nats / math.log(2) / self.bytes
+
+    def __str__(self) -> str:
+        return f"val_loss:{self.loss:.8f} val_bpb:{self.bpb:.8f}"
+
+
+# ======================================================================================================================
+# 10. Evaluation
+# ======================================================================================================================
+
+
+def adapter_step(weights: Tensor, squares: Tensor, grad: Tensor, bias_correction: float, score: ScoreSettings) -> None:
+    """AdamW without momentum."""
+    grad = grad.float()
+    squares.lerp_(grad.square(), 1 - score.ttt_beta2)
+    weights.mul_(1 - score.ttt_lora_lr * score.ttt_weight_decay)
+    weights.addcdiv_(grad, (squares / bias_correction).sqrt_().add_(1e-10), value=-score.ttt_lora_lr)
+
+
+class Adapters:
+    """LoRA adapters for a batch of documents. A document's are one flat row: every A, then every B."""
+
+    def __init__(self, model: GPT, visits: int, score: ScoreSettings, seed: int, documents: int) -> None:
+        shape, rank = model.shape, score.ttt_lora_rank
+        self.score, self.dtype, self.visits = score, model.dtype, visits
+        outputs = {
+            "query": shape.model_dim * score.ttt_q_lora,
+            "key": shape.kv_dim * score.ttt_k_lora,
+            "value": shape.kv_dim * score.ttt_v_lora,
+            "attn_out": shape.model_dim * score.ttt_o_lora,
+            "mlp_down": shape.model_dim * score.ttt_mlp_lora,
+        }
+        sites = [(visit, name, size) for visit in range(visits) for name, size in outputs.items() if size]
+        self.sites = [*sites, (visits, "embedding", shape.vocab_size)]
+        self.shapes = [(rank, shape.model_dim)] * len(self.sites) + [(size, rank) for _, _, size in self.sites]
+        self.sizes = [rows * columns for rows, columns in self.shapes]
+        # Document i starts from the seeded sequence at offset i, whatever its batch, its rank or the device.
+        a_size, bound = sum(self.sizes[: len(self.sites)]), shape.model_dim**-0.5
+        sequence = np.random.default_rng(seed).uniform(-bound, bound, a_size + documents)
+        self.start_a = torch.from_numpy(sequence).float().to(model.embedding.device).unfold(0, a_size, 1)
+        self.scale = self.start_a.new_full((), score.ttt_lora_alpha / rank)
+
+    def reset(self, documents: Sequence[int]) -> None:
+        a = torch.stack([self.start_a[document] for document in documents])
+        self.weights = F.pad(a, (0, sum(self.sizes) - a.size(1)))
+        self.squares, self.count = torch.zeros_like(self.weights), 0
+
+    def attach(self, live: int) -> list[Taps]:
+        """The first `live` documents' adapters: for each visit, and last for the head."""
+        self.attached = self.weights[:live].to(self.dtype).detach().requires_grad_()
+        parts = self.attached.split(self.sizes, 1)
+        factors = [part.unflatten(1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+        adapters: list[dict[str, tuple[Tensor, Tensor]]] = [{} for _ in range(self.visits + 1)]
+        for (visit, name, _), a, b in zip(self.sites, factors, factors[len(self.sites) :], strict=False):
+            adapters[visit][name] = (a, b)
+        return [Taps(by_name, self.scale) for by_name in adapters]
+
+    def learn(self, losses: Tensor) -> None:
+        """One step for each of the first documents, on its own mean of `losses` [documents, chunk]."""
+        self.count += 1
+        (grad,), n = torch.autograd.grad(losses.mean(1).sum(), self.attached), len(losses)
+        adapter_step(self.weights[:n], self.squares[:n], grad[:n], 1 - self.score.ttt_beta2**self.count, self.score)
+
+
+class Evaluator:
+    """The one scoring loop: documents side by side, a chunk at a time, each chunk scored before it is learnt from."""
+
+    def __init__(self, model: GPT, looped: bool, settings: Settings, runtime: Runtime, adapt: bool) -> None:
+        score = settings.score
+        self.model, self.visits, self.settings, self.runtime = model, model.shape.visits(looped), settings, runtime
+        self.adapt = adapt
+        self.chunk = score.ttt_chunk_size if adapt else score.eval_seq_len
+        self.window = score.ttt_eval_seq_len if adapt else score.eval_seq_len
+        self.compiled = adapt and runtime.kernel != "sdpa" and runtime.compiles(repays_on_cpu=False)
+        self.run_layer = torch.compile(Layer.forward, dynamic=True, fullgraph=True) if self.compiled else Layer.forward
+        self.memory = min(gather(runtime.memory))  # all ranks must form the same batches
+
+    def batches(self, split: Split, adapters: Adapters | None) -> list[np.ndarray]:
+        """Documents of similar length together, longest first, as many as fit in memory."""
+        token_bytes = activation_bytes(self.model.shape, self.model.dtype, self.compiled)
+        adapter_bytes = 24 * sum(adapters.sizes) if adapters else 0  # weights, moment, gradient and temporaries
+        order, batches = np.argsort(-split.lengths, kind="stable"), []
+        while len(order):
+            tokens = min(self.window, split.lengths[order[0]] + self.chunk)
+            fitting = int(self.memory / (tokens * token_bytes + adapter_bytes))
+            batch, order = np.split(order, [max(1, min(fitting, self.settings.score.ttt_batch_size))])
+            batches.append(batch)
+        return batches
+
+    def make_adapters(self, split: Split) -> Adapters | None:
+        score, seed = self.settings.score, self.settings.run.seed
+        return Adapters(self.model, len(self.visits), score, seed, len(split.starts)) if self.adapt else None
+
+    def log_probs(self, split: Split, hints: np.ndarray) -> np.ndarray:
+        """[N, 2]: the model's log-probability of each target and of its hint, on every rank."""
+        runtime, adapters = self.runtime, self.make_adapters(split)
+        stream, batches = self.upload(split, hints), self.batches(split, adapters)
+        record = torch.zeros(len(hints), 3, device=runtime.device)  # the third column counts the times scored
+        with tqdm(total=len(batches), desc="scoring", leave=False, disable=runtime.rank > 0 or None) as bar:
+            for job in runtime.queue(len(batches)):
+                self.score_batch(split, batches[job], stream, adapters, record)
+                bar.update(job + 1 - bar.n)
+        pooled = runtime.sum_(record).cpu().numpy()
+        if not (pooled[:, 2] == 1).all():
+            raise RunError("Some targets were not scored exactly once. This is a fault in train_gpt.py.")
+        if not np.isfinite(pooled).all():
+            raise RunError("Some scores are not finite. If TTT is on, lower TTT_LORA_LR.")
+        return pooled[:, :2]
+
+    def upload(self, split: Split, hints: np.ndarray) -> Tensor:
+        """[N, 3]: each position's input, target and hint."""
+        columns = [split.tokens[:-1], split.tokens[1:], np.maximum(hints, 0)]
+        return self.runtime.upload(np.stack(columns, 1, dtype=np.int32))
+
+    def score_batch(
+        self, split: Split, documents: np.ndarray, stream: Tensor, adapters: Adapters | None, record: Tensor
+    ) -> None:
+        """Add the documents' log-probabilities to `record`. They come longest first, so the live ones are a prefix."""
+        lengths = split.lengths[documents]
+        starts = self.runtime.upload(split.starts[documents])[:, None]
+        ends = starts + self.runtime.upload(lengths)[:, None]
+        if adapters:
+            adapters.reset(documents.tolist())
+        for begin in range(0, lengths[0], self.chunk):
+            end = begin + self.chunk  # nominal: where a document really ends is in the future
+            first, live, learners = max(0, end - self.window), int((lengths > begin).sum()), int((lengths > end).sum())
+            stop = end if adapters else min(end, int(lengths[0]))
+            positions = torch.arange(stop - first, device=stream.device)[None]
+            wanted = starts[:live] + first + positions
+            at = torch.minimum(wanted, ends[:live] - 1)  # past its end a document repeats its last input, unscored
+            window, new = stream[at].long(), slice(begin - first, None)
+            with torch.set_grad_enabled(adapters is not None):
+                taps = adapters.attach(live) if adapters else [NO_TAPS] * (len(self.visits) + 1)
+                state = self.model(window[..., 0], Layout(positions), self.visits, taps, self.run_layer)
+                distribution = self.model.logits(state[:, new], taps[-1]).log_softmax(-1)
+                picked = distribution.gather(-1, window[:, new, 1:])  # the first look at the targets
+                entries = F.pad(picked.detach(), (0, 1), value=1.0) * (at == wanted)[:, new, None]
+                record.index_add_(0, at[:, new].flatten(), entries.flatten(0, 1))
+                if adapters and learners:
+                    adapters.learn(-picked[:learners, :, 0])
+            del state, distribution, picked  # or a chunk that took no step would keep its activations through the next
+
+    def warm_up(self) -> None:
+        """Compile the table builders and every kind of layer on synthetic tokens."""
+        score, vocab_size = self.settings.score, self.model.shape.vocab_size
+        token_hints(synthetic_tokens(64, vocab_size, 64), score)
+        if self.compiled:
+            # The compiler treats a batch of 1 apart, and picks its kernels by the first sizes it sees.
+            tokens = synthetic_tokens(score.ttt_batch_size * 3 * self.chunk + 1, vocab_size, 3 * self.chunk)
+            split = Split(tokens, np.ones(len(tokens) - 1))
+            stream, adapters = self.upload(split, np.zeros(len(tokens) - 1, np.int32)), self.make_adapters(split)
+            record = torch.zeros(len(stream), 3, device=stream.device)
+            with torch.fx.experimental._config.patch(use_duck_shape=False):  # sizes equal by chance are not tied
+                for documents in (self.batches(split, adapters)[0], np.array([0])):
+                    self.score_batch(split, documents, stream, adapters, record)
+
+
+def load_model(card: Card, weights: Mapping[str, Tensor], runtime: Runtime) -> GPT:
+    model = GPT(card.shape, runtime.score_dtype, runtime.attention())
+    model.load_state_dict(weights)
+    return model.requires_grad_(False).to(runtime.device)
+
+
+def plain_score(model: GPT, looped: bool, split: Split, settings: Settings, runtime: Runtime) -> Score:
+    """Without TTT or hints."""
+    evaluator = Evaluator(model, looped, settings, runtime, adapt=False)
+    return Score.total(-evaluator.log_probs(split, np.full(len(split.target_bytes), NO_HINT))[:, 0], split)
+
+
+def evaluate_artifact(
+    artifact: bytes, dataset: Dataset, settings: Settings, runtime: Runtime
+) -> tuple[dict[str, Score], Score, float]:
+    """Each scorer's score, the diagnostic score without TTT, and the seconds on the evaluation clock."""
+    run, score, clock = settings.run, settings.score, Clock(runtime).start()
+    card, arrays = unpack_artifact(artifact)
+    model = load_model(card, dequantize(arrays), runtime)
+    clock.stop()
+    evaluator = Evaluator(model, card.looped, settings, runtime, adapt=score.ttt_enabled)
+    evaluator.warm_up()
+
+    graphs = graphs_compiled()
+    clock.start()
+    split = load_validation(dataset, settings.model.vocab_size).head(run.val_docs, run.val_tokens)
+    hints = token_hints(split.tokens, score)
+    runtime.log(f"hints:{np.count_nonzero(hints != NO_HINT)} of:{len(hints)} eval_time:{clock.read():.1f}s")
+    nats = scorer_nats(evaluator.log_probs(split, hints), hints, split, score)
+    scores = {name: Score.total(losses, split) for name, losses in nats.items()}
+    runtime.log(f"eval_seconds:{clock.stop():.2f} compiled_on_clock:{graphs_compiled() - graphs}")
+
+    for name, total in scores.items():
+        runtime.log(f"scorer:{name} ttt:{score.ttt_enabled:d} {total}")
+    cut = Score.total(nats[score.headline][: len(hints) - len(hints) % score.eval_seq_len], split)
+    if cut.bytes:  # the figure that most entries report
+        runtime.log(f"cut_to_context {cut} tokens:{cut.tokens} bytes:{cut.bytes}")
+    diagnostic = Clock(runtime).start()
+    quantized = plain_score(model, card.looped, split, settings, runtime) if score.ttt_enabled else scores["control"]
+    runtime.log(f"diagnostic quantized {quantized} time:{diagnostic.stop():.1f}s")
+    return scores, quantized, clock.spent
+
+
+# ======================================================================================================================
+# 11. GPU fast paths. The plain twin of both kernels is sdpa_attention.
+# ======================================================================================================================
+
+
+def flash3_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+    import flash_attn_interface
+
+    offsets, longest = layout.offsets, layout.longest
+    if offsets is None:
+        return flash_attn_interface.flash_attn_func(q, k, v, causal=True)
+    return flash_attn_interface.flash_attn_varlen_func(
+        q[0], k[0], v[0], cu_seqlens_q=offsets, cu_seqlens_k=offsets, max_seqlen_q=longest, max_seqlen_k=longest, causal=True
+    )[None]
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+    """The operator under torch's varlen_attn, which torch 2.9 lacks and whose signature changes with each release."""
+    offsets, longest = layout.offsets, layout.longest
+    if offsets is None:
+        return sdpa_attention(q, k, v, layout)  # dense SDPA picks the flash kernel itself
+    return torch.ops.aten._flash_attention_forward(
+        q[0], k[0], v[0], offsets, offsets, longest, longest, dropout_p=0.0, is_causal=True, return_debug_mask=False
+    )[0][None]
+
+
+# ======================================================================================================================
+# 12. Main
+# ======================================================================================================================
+
+RESULT_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run whose settings and files have passed every check."""
+
+    settings: Settings
+    runtime: Runtime
+    dataset: Dataset
+    split: Split
+    folder: Path
+    checkpoint: Checkpoint | None  # given by EXPORT_CHECKPOINT
+    artifact: bytes | None  # given by EVAL_ARTIFACT
+    leaked_documents: int | None  # None when nothing is trained
+
+
+def read_source(requested: Mapping[str, Any]) -> tuple[Card | None, Checkpoint | None, bytes | None]:
+    """The checkpoint or the artifact that the run starts from, if any, and its card."""
+    checkpoint_path, artifact_path = requested.get("EXPORT_CHECKPOINT"), requested.get("EVAL_ARTIFACT")
+    if checkpoint_path and artifact_path:
+        raise UserError("EXPORT_CHECKPOINT and EVAL_ARTIFACT are both set. Unset one.")
+    if checkpoint_path:
+        checkpoint = Checkpoint.from_bytes(on_rank_zero(Path(checkpoint_path).read_bytes), checkpoint_path)
+        return checkpoint.card, checkpoint, None
+    if artifact_path:
+        artifact = on_rank_zero(Path(artifact_path).read_bytes)
+        return unpack_artifact(artifact, artifact_path)[0], None, artifact
+    return None, None, None
+
+
+def settle_settings(requested: dict[str, Any], card: Card | None, dataset: Dataset) -> Settings:
+    """A file's settings are the defaults, and final for the stages behind it. The vocabulary is the tokenizer's."""
+    if card:
+        if dataset.tokenizer_sha256 and card.tokenizer_sha256 != dataset.tokenizer_sha256:
+            raise UserError(f"The model was trained with another tokenizer than {dataset.folder}'s. Change DATA_PATH.")
+        finished = ["model", "train"] + ["export"] * ("EVAL_ARTIFACT" in requested)
+        return make_settings(card.settings | requested | make_settings(card.settings).variables(*finished))
+    if dataset.tokenizer is None:
+        raise UserError(f"{dataset.folder} does not include its tokenizer. Set TOKENIZER_PATH to the .model file.")
+    vocab_size = dataset.tokenizer.vocab_size()
+    if requested.get("VOCAB_SIZE", vocab_size) != vocab_size:
+        raise UserError(f"VOCAB_SIZE={requested['VOCAB_SIZE']}, but the tokenizer has {vocab_size} tokens. Unset it.")
+    return make_settings(requested | {"VOCAB_SIZE": vocab_size})
+
+
+def name_run(settings: Settings) -> Settings:
+    run = settings.run
+    digest = sha256(json.dumps(settings.variables()).encode())[:8]
+    run_id = run.run_id or f"{re.sub(r'[, ]+', '+', run.preset)}-seed{run.seed}-{digest}"
+    named = dataclasses.replace(run, run_id=run_id, artifact_dir=run.artifact_dir or str(Path("runs", run_id)))
+    return dataclasses.replace(settings, run=named)
+
+
+def claim_folder(run: RunSettings) -> None:
+    """Refuse a folder where the run would overwrite something that cost time to make."""
+    folder, source = Path(run.artifact_dir), run.export_checkpoint or run.eval_artifact
+    if (folder / "result.json").exists():
+        raise UserError(f"{folder} holds a finished run. Choose another RUN_ID or ARTIFACT_DIR.")
+    continuing = source and Path(source).resolve().parent == folder.resolve()
+    for name, variable in (("model.golf", "EVAL_ARTIFACT"), ("checkpoint.pt", "EXPORT_CHECKPOINT")):
+        if (folder / name).exists() and not continuing:
+            raise UserError(
+                f"{folder} holds an unfinished run. Continue it with {variable}={folder / name}, "
+                "or choose another RUN_ID or ARTIFACT_DIR."
+            )
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "train.log").touch()
+
+
+def check_job(environ: Mapping[str, str], device: torch.device) -> Job:
+    """Find every mistake that can be found before time is spent."""
+    with agreed():
+        requested = requested_variables(environ)
+    card, checkpoint, artifact = read_source(requested)
+    with agreed():
+        early = make_settings(requested | (card.settings if card else {}))
+        dataset = open_dataset(early.run)
+        settings = name_run(settle_settings(requested, card, dataset))
+        run, runtime = settings.run, Runtime(settings.run, device)
+        if runtime.kernel != "sdpa" and settings.model.head_dim not in range(8, 257, 8):
+            raise UserError("Flash attention needs heads of 8, 16, ... 256 channels. Set ATTENTION_KERNEL=sdpa.")
+        whole = load_validation(dataset, settings.model.vocab_size)
+        split = whole.head(run.val_docs, run.val_tokens)
+        if not split.target_bytes.any():
+            raise UserError("The validation documents to be scored hold no text. Raise VAL_DOCS, or use other data.")
+    if len(set(gather((sha256(whole.tokens), json.dumps(settings.stored()))))) > 1:
+        raise UserError("The nodes have different settings or validation data. Give them all the same.")
+    leaked = None if card else check_training_shards(dataset, whole, settings.model.vocab_size, runtime)
+    on_rank_zero(lambda: claim_folder(run))
+    runtime.log_path = Path(run.artifact_dir, "train.log")
+    final = settings.variables()
+    for name in sorted(name for name, text in environ.items() if text):
+        if name in FIXED:
+            runtime.log(f"no_effect:{name}")
+        elif name in requested and requested[name] != final[name]:
+            runtime.log(f"no_effect:{name} (the file was made with {final[name]})")
+    return Job(settings, runtime, dataset, split, Path(run.artifact_dir), checkpoint, artifact, leaked)
+
+
+def describe_data(job: Job) -> dict[str, Any]:
+    split = job.split
+    return {
+        "full_validation": split.whole,
+        "scored_documents": len(split.starts),
+        "scored_tokens": len(split.target_bytes),
+        "scored_bytes": int(split.target_bytes.sum(dtype=np.int64)),
+        "leaked_documents": job.leaked_documents,
+        "doc_order_hash": sha256(np.arange(len(split.starts), dtype="<i8")),
+        "data_sha256": sha256(split.tokens),
+        "tokenizer_sha256": job.dataset.tokenizer_sha256,
+    }
+
+
+def build_artifact(job: Job) -> tuple[bytes, Card, dict[str, Any]]:
+    """Train and export, as far as that is still to do. Return the artifact, its card and the figures of these stages."""
+    settings, runtime = job.settings, job.runtime
+    if job.artifact:
+        return job.artifact, unpack_artifact(job.artifact)[0], dict.fromkeys(("prequant_bpb", "train_seconds"))
+    validate = functools.partial(plain_score, split=job.split, settings=settings, runtime=runtime)
+    checkpoint = job.checkpoint or train_model(settings, job.dataset, runtime, validate)
+    if not job.checkpoint:
+        on_rank_zero(lambda: write_whole(job.folder / "checkpoint.pt", checkpoint.to_bytes()))
+    card = dataclasses.replace(checkpoint.card, settings=settings.stored())
+
+    clock = Clock(runtime).start()
+    prequant = validate(load_model(card, checkpoint.weights, runtime), card.looped)
+    runtime.log(f"diagnostic pre-quantization {prequant} time:{clock.stop():.1f}s")
+
+    def export() -> bytes:
+        started = time.perf_counter()
+        arrays = quantize(checkpoint, settings.export, runtime.device)
+        solved = time.perf_counter()
+        artifact = pack_artifact(card, arrays)
+        runtime.log(f"gptq_time:{solved - started:.1f}s pack_time:{time.perf_counter() - solved:.1f}s")
+        return artifact
+
+    return on_rank_zero(export), card, {"prequant_bpb": prequant.bpb, "train_seconds": checkpoint.train_seconds}
+
+
+def broken_limits(result: Mapping[str, Any], cap: int) -> list[str]:
+    limits = {"artifact_bytes": cap, "train_seconds": CONTEST_SECONDS, "eval_seconds": CONTEST_SECONDS}
+    return [f"{name}:{result[name]} limit:{limit}" for name, limit in limits.items() if (result[name] or 0) > limit]
+
+
+def write_results(result: dict[str, Any], job: Job) -> None:
+    run = job.settings.run
+    copied = "val_loss val_bpb scorer full_validation within_limits train_seconds eval_seconds hardware".split()
+    submission = {
+        "author": run.submission_author,
+        "github_id": run.submission_github_id,
+        "name": run.run_id,
+        "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        "seed": run.seed,
+        **{name: result[name] for name in copied},
+        "bytes_total": result["artifact_bytes"],
+        "bytes_code": result["code_bytes"],
+    }
+    for name, content in (("submission.json", submission), ("result.json", result)):  # the last marks a finished run
+        write_whole(job.folder / name, (json.dumps(content, indent=2) + "\n").encode())
+
+
+def run_job(job: Job) -> dict[str, Any]:
+    settings, runtime, log, started = job.settings, job.runtime, job.runtime.log, time.perf_counter()
+    cap, headline = settings.run.submission_size_cap, settings.score.headline
+    code, data = pack_script(Path(__file__).read_text(encoding="utf-8")), describe_data(job)
+    hardware = f"{runtime.world} x {runtime.hardware}"
+    software = {"python": platform.python_version(), "torch": torch.__version__, "attention": runtime.kernel}
+    log(f"run_id:{settings.run.run_id} headline_scorer:{headline} hardware:{hardware}")
+    for facts in (software | {"score_dtype": runtime.score_dtype}, data, settings.variables()):
+        log(" ".join(f"{name}:{value}" for name, value in facts.items()))
+
+    artifact, card, figures = build_artifact(job)
+    on_rank_zero(lambda: write_whole(job.folder / "model.golf", artifact))
+    on_rank_zero(lambda: write_whole(job.folder / "train_gpt.packed.py", code))
+    size = len(artifact) + len(code)
+    log(f"Total submission size: {size} bytes (model:{len(artifact)} code:{len(code)} cap:{cap})")
+    scores, quantized, eval_seconds = evaluate_artifact(artifact, job.dataset, settings, runtime)
+    result = {
+        "format": RESULT_FORMAT,
+        **{"val_bpb": scores[headline].bpb, "val_loss": scores[headline].loss, "scorer": headline},
+        "scorers": {name: {"bpb": score.bpb, "nats": score.nats} for name, score in scores.items()},
+        **{"quantized_bpb": quantized.bpb, **figures, "eval_seconds": eval_seconds},
+        **{"total_seconds": time.perf_counter() - started, "steps": card.steps},
+        **{"model_bytes": len(artifact), "code_bytes": len(code), "artifact_bytes": size},
+        **{"code_sha256": sha256(code), "artifact_sha256": sha256(artifact), **data},
+        **{"hardware": hardware, "software": software, "settings": settings.variables()},
+    }
+    broken = broken_limits(result, cap)
+    result["within_limits"] = not broken
+    on_rank_zero(lambda: write_results(result, job))
+    for limit in broken:
+        log(f"over_limit {limit}")
+    times = " ".join(f"{name}:{result[name] or 0:.1f}" for name in ("train_seconds", "eval_seconds", "total_seconds"))
+    label = "final" if job.split.whole else "final_subset"
+    log(f"{label} scorer:{headline} {scores[headline]} artifact_bytes:{size} {times} files:{job.folder}")
+    if size > cap:
+        raise RunError(
+            f"Code plus model is {size - cap} bytes over the cap of {cap}. The files are kept: export the checkpoint "
+            "again with EXPORT_CHECKPOINT and larger MLP_CLIP_SIGMAS, ATTN_CLIP_SIGMAS or EMBED_CLIP_SIGMAS."
+        )
+    return result
+
+
+def main() -> int:
+    if {"-h", "--help"} & set(sys.argv[1:]):
+        print(help_text())
+        return 0
+    job, status = None, 0
+    try:
+        device = Runtime.connect()
+        if sys.argv[1:]:
+            raise UserError(f"Unexpected argument {sys.argv[1]}. Settings are environment variables; see --help.")
+        job = check_job(os.environ, device)
+        run_job(job)
+    except RunError as error:  # raised on every rank alike
+        status = error.status
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        if job and job.runtime.rank == 0:
+            with contextlib.suppress(OSError), (job.folder / "train.log").open("a", encoding="utf-8") as log:
+                print(f"error: {error}", file=log)
+    if dist.is_initialized():
+        gather(None)  # torchrun kills the other ranks as soon as one fails, so let the message out first
+        dist.destroy_process_group()
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
