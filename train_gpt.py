@@ -25,6 +25,7 @@ from __future__ import annotations
 import ast
 import base64
 import contextlib
+import ctypes
 import dataclasses
 import datetime
 import difflib
@@ -276,10 +277,10 @@ PRESETS = {
     "record": "",
     "pr2050": "QK_GAIN_INIT=5 MATRIX_LR=0.026",
     "demo": """
-        NUM_LAYERS=6 MODEL_DIM=128 NUM_HEADS=4 NUM_KV_HEADS=2 LOOP_START=2 LOOP_END=3 NUM_LOOPS=1
+        NUM_LAYERS=6 MODEL_DIM=128 NUM_HEADS=2 NUM_KV_HEADS=1 LOOP_START=2 LOOP_END=3 NUM_LOOPS=1
         PARALLEL_START_LAYER=5 QK_GAIN_INIT=2 MAX_WALLCLOCK_SECONDS=90 TRAIN_BATCH_TOKENS=4096 MICRO_BATCHES=4
-        TRAIN_SEQ_LEN=512 WARMUP_STEPS=4 MATRIX_LR=0.01 TIED_EMBED_LR=0.01 SCALAR_LR=0.01 MUON_MOMENTUM=0.95
-        GPTQ_CALIBRATION_BATCHES=8 TRAIN_LOG_EVERY=50 EVAL_SEQ_LEN=512 TTT_EVAL_SEQ_LEN=512 TTT_CHUNK_SIZE=64
+        TRAIN_SEQ_LEN=256 WARMUP_STEPS=4 MATRIX_LR=0.02 MUON_MOMENTUM=0.95
+        GPTQ_CALIBRATION_BATCHES=8 TRAIN_LOG_EVERY=50 EVAL_SEQ_LEN=256 TTT_EVAL_SEQ_LEN=256 TTT_CHUNK_SIZE=64
         TTT_LORA_RANK=16 TTT_LORA_ALPHA=28.8 TTT_LORA_LR=1e-3 TTT_BATCH_SIZE=8""",
     "smoke": """
         MODEL_DIM=32 NUM_HEADS=4 NUM_KV_HEADS=2 ROPE_DIMS=4 MAX_WALLCLOCK_SECONDS=0 ITERATIONS=8
@@ -330,10 +331,12 @@ def refuse_unknown(name: str, text: str) -> None:
     """Refuse a variable that is not a setting but was meant as one, since ignoring it would spoil an experiment."""
     if name in FIXED:
         if TRUTH.get(text.strip().lower().removesuffix(".0")) is not FIXED[name]:
-            raise UserError(f"{name}={text} asks for something this entry lacks. Remove it, or set it to {FIXED[name]:d}.")
+            raise UserError(
+                f"{name}={text} asks for something this entry lacks. Remove it, or set it to {FIXED[name]:d}."
+            )
         return
     ours = name.startswith(OUR_PREFIXES)
-    close = difflib.get_close_matches(name.upper(), DECLARED, n=1, cutoff=0.6 if ours else 0.85)
+    close = difflib.get_close_matches(name.upper(), DECLARED, n=3 if ours else 1, cutoff=0.6 if ours else 0.85)
     close += [known for known in DECLARED if sorted(known) == sorted(name)]
     if not ours:
         if not close or name in OTHER_PROGRAMS_VARIABLES:
@@ -342,7 +345,7 @@ def refuse_unknown(name: str, text: str) -> None:
             parse_setting(close[0], text)
         except UserError:
             return  # MODEL_DIR=/opt/model belongs to some other program
-    advice = f"Did you mean {close[0]}? If not, unset it" if close else "Unset it"
+    advice = f"Did you mean {' or '.join(dict.fromkeys(close))}? If not, unset it" if close else "Unset it"
     raise UserError(f"{name} is not a setting. {advice}; --help lists every setting.")
 
 
@@ -452,6 +455,11 @@ class Runtime:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(device)
             torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape, and TTT has hundreds
+        elif platform.libc_ver()[0] == "glibc":
+            # Keep freed memory. Otherwise every large tensor gets fresh pages, whose faults cost more than its sums.
+            trim_threshold, most_mappings = -1, -4
+            ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+            ctypes.CDLL(None).mallopt(most_mappings, 0)
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             patience = datetime.timedelta(days=1)  # the others wait while rank 0 exports
             if device.type == "cuda":
@@ -784,7 +792,9 @@ def piece_bytes(tokenizer: sentencepiece.SentencePieceProcessor, tokens: np.ndar
 
 def check_vocabulary(largest_id: int, vocab_size: int, folder: Path) -> None:
     if largest_id >= vocab_size:
-        raise UserError(f"{folder} holds token {largest_id}, but the vocabulary has {vocab_size}. Use its own tokenizer.")
+        raise UserError(
+            f"{folder} holds token {largest_id}, but the vocabulary has {vocab_size}. Use its own tokenizer."
+        )
 
 
 def load_validation(dataset: Dataset, vocab_size: int) -> Split:
@@ -889,7 +899,9 @@ class RowShape:
         rows: list[tuple[np.ndarray, ...]] = []
         while len(bounds) > 1:
             count = min(int(np.searchsorted(bounds, bounds[0] + self.tokens, "right")) - 1, self.segments)
-            rows.append(self.row(tokens[bounds[0] : bounds[count] + 1].astype(np.int64), bounds[: count + 1] - bounds[0]))
+            rows.append(
+                self.row(tokens[bounds[0] : bounds[count] + 1].astype(np.int64), bounds[: count + 1] - bounds[0])
+            )
             bounds = bounds[count:]
         return rows
 
@@ -1127,10 +1139,16 @@ class GPT(nn.Module):
 
     def logits(self, state: Tensor, taps: Taps = NO_TAPS) -> Tensor:
         cap = self.shape.logit_softcap
-        return cap * torch.tanh(project(state, self, "embedding", taps).float() / cap)
+        raw = project(state, self, "embedding", taps).float()
+        return torch.sigmoid(raw * (2 / cap)) * (2 * cap) - cap  # cap * tanh(raw / cap), but quicker
 
     def summed_loss(self, state: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(self.logits(state).flatten(0, 1), targets.flatten(), reduction="sum")
+        logits, targets = self.logits(state).flatten(0, 1), targets.flatten()
+        if not torch.compiler.is_compiling():
+            return F.cross_entropy(logits, targets, reduction="sum")
+        # Picked by comparison, the target's logit needs no scatter in the backward pass, which then fuses whole.
+        is_target = torch.arange(logits.size(1), device=logits.device) == targets[:, None]
+        return ((logits.logsumexp(1) - (logits * is_target).sum(1)) * (targets != NO_TARGET)).sum()
 
 
 def is_layer_matrix(name: str) -> bool:
@@ -1322,7 +1340,9 @@ class Trainer:
         shape, train = settings.model, settings.train
         flops = 6 * shape.model_dim * (shape.vocab_size + 12 * shape.model_dim * shape.num_layers)  # for a token
         seconds = flops * train.train_batch_tokens * train.iterations / CPU_FLOPS
-        self.compiled = runtime.compiles(min(seconds, train.max_wallclock_seconds or seconds) >= CPU_COMPILE_REPAID_SECONDS)
+        self.compiled = runtime.compiles(
+            min(seconds, train.max_wallclock_seconds or seconds) >= CPU_COMPILE_REPAID_SECONDS
+        )
         self.rows = plan_rows(settings, runtime, self.compiled)
         model = GPT(shape, runtime.train_dtype, runtime.attention(self.compiled))
         self.model = model.randomize(settings.run.seed).to(runtime.device)
@@ -1417,7 +1437,10 @@ class Trainer:
             for name, weight in weights.items()
             if name == "embedding" or (is_layer_matrix(name) and hessian_name(name) == name)
         }
-        by_layer = [{name.rpartition(".")[2]: total for name, total in hessians.items() if name.startswith(f"layers.{index}.")} for index in visits]
+        by_layer = [
+            {name.rpartition(".")[2]: total for name, total in hessians.items() if name.startswith(f"layers.{index}.")}
+            for index in visits
+        ]
         taps = [Taps(hessians=totals) for totals in by_layer]
         unpadded = dataclasses.replace(self.rows, padded=False)
         batches, done = training_batches(shards, first_step, unpadded, train, self.runtime), 0
@@ -1456,7 +1479,7 @@ def train_model(
     # Calibration gets at most a quarter of a short budget. The vote is up to two steps behind the clock.
     budget = train.max_wallclock_seconds or math.inf
     margin = 2 * batch_seconds + step_seconds + 0.05  # for the last batch and the pooling, on a noisy machine
-    needed = min(train.gptq_calibration_batches * batch_seconds, budget / 4) + margin + 2 * step_seconds
+    needed = min(1.2 * train.gptq_calibration_batches * batch_seconds, budget / 4) + margin + 2 * step_seconds
     reserve = max(train.gptq_reserve_seconds, needed)
     if reserve >= budget:
         raise UserError(
@@ -1795,7 +1818,9 @@ def scorer_nats(log_probs: np.ndarray, hints: np.ndarray, split: Split, score: S
         hint_log_prob, is_hint = log_probs[at, 1].astype(np.float64), hints[at] == split.tokens[at + 1]
         nats["tilt"][at] -= tilt_gains(hint_log_prob, is_hint, np.array([score.token_boost]))[:, 0]
         gains = tilt_gains(hint_log_prob, is_hint, score.token_boost * HEDGE_BOOST_FACTORS)
-        nats["hedge"][at] -= np.logaddexp.reduce(hedge_log_weights(gains, at, split, score.ttt_chunk_size) + gains, axis=1)
+        nats["hedge"][at] -= np.logaddexp.reduce(
+            hedge_log_weights(gains, at, split, score.ttt_chunk_size) + gains, axis=1
+        )
     return nats
 
 
@@ -1810,7 +1835,9 @@ class Score:
     @staticmethod
     def total(nats: np.ndarray, split: Split) -> Score:
         """Of the split's first len(nats) targets."""
-        return Score(float(nats.sum(dtype=np.float64)), len(nats), int(split.target_bytes[: len(nats)].sum(dtype=np.int64)))
+        return Score(
+            float(nats.sum(dtype=np.float64)), len(nats), int(split.target_bytes[: len(nats)].sum(dtype=np.int64))
+        )
 
     @property
     def loss(self) -> float:
@@ -2030,7 +2057,14 @@ def flash3_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
     if offsets is None:
         return flash_attn_interface.flash_attn_func(q, k, v, causal=True)
     return flash_attn_interface.flash_attn_varlen_func(
-        q[0], k[0], v[0], cu_seqlens_q=offsets, cu_seqlens_k=offsets, max_seqlen_q=longest, max_seqlen_k=longest, causal=True
+        q[0],
+        k[0],
+        v[0],
+        cu_seqlens_q=offsets,
+        cu_seqlens_k=offsets,
+        max_seqlen_q=longest,
+        max_seqlen_k=longest,
+        causal=True,
     )[None]
 
 
@@ -2195,7 +2229,7 @@ def broken_limits(result: Mapping[str, Any], cap: int) -> list[str]:
 
 def write_results(result: dict[str, Any], job: Job) -> None:
     run = job.settings.run
-    copied = "val_loss val_bpb scorer full_validation within_limits train_seconds eval_seconds hardware".split()
+    copied = ["val_loss", "val_bpb", "scorer", "full_validation", "within_limits", "train_seconds", "eval_seconds", "hardware"]
     submission = {
         "author": run.submission_author,
         "github_id": run.submission_github_id,

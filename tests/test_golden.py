@@ -114,7 +114,10 @@ def test_three_optimizer_steps(monkeypatch, muon_dtype, prefix, worst, median, l
 def test_test_time_training(monkeypatch, lr, key):
     toy_ttt = {"TTT_CHUNK_SIZE": 8, "TTT_EVAL_SEQ_LEN": 28, "TTT_LORA_RANK": 4, "TTT_LORA_ALPHA": 7.2}
     settings, split = settings_for(**TOY, **toy_ttt, TTT_LORA_LR=lr), split_of(TTT["tokens"])
-    assert (split.starts.tolist(), split.lengths.tolist()) == (TTT["doc_start"].tolist(), TTT["doc_num_targets"].tolist())
+    assert (split.starts.tolist(), split.lengths.tolist()) == (
+        TTT["doc_start"].tolist(),
+        TTT["doc_num_targets"].tolist(),
+    )
     runtime = cpu_runtime(settings)
     model = tg.load_model(tg.Card(settings.stored(), None, 0, True), WEIGHTS, runtime)
     evaluator = tg.Evaluator(model, True, settings, runtime, adapt=True)

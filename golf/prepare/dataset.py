@@ -109,7 +109,9 @@ def replacing(folder: Path) -> Iterator[Path]:
         try:
             fcntl.flock(parent, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise DataError(f"Another preparation is writing to {folder.parent}. Wait for it, or change --out.") from None
+            raise DataError(
+                f"Another preparation is writing to {folder.parent}. Wait for it, or change --out."
+            ) from None
         if previous.exists() and not folder.exists():  # killed between the two renames below
             previous.rename(folder)
         for stranger in (path for path in folder.glob("*") if not DATASET_FILE.fullmatch(path.name)):

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -31,7 +32,9 @@ def list_files(paths: Sequence[Path]) -> list[Path]:
         elif path.is_file():
             files.append(path)
         else:
-            trouble = "is a pipe or a device, and the input is read more than once" if path.exists() else "does not exist"
+            trouble = (
+                "is a pipe or a device, and the input is read more than once" if path.exists() else "does not exist"
+            )
             raise DataError(f"{path} {trouble}. Name a file or a folder.")
     return files
 
@@ -108,6 +111,8 @@ def whole_text(file: IO[str], path: Path) -> Iterator[str]:
     text = checked(file.read(MAX_DOCUMENT_BYTES + 1).removeprefix(BOM), str(path), count_lines=True)
     if "\0" in text:
         raise DataError(f"{path} holds NUL bytes, so it is not UTF-8 text. Convert it, or move it away.")
+    if re.match(r'\s*\{.*"text" *:', text):
+        raise DataError(f"{path} looks like JSON Lines, but would be read as one document. Name it .jsonl.")
     if text.strip():
         yield text.strip("\n")  # editors disagree about the last line break
 

@@ -44,7 +44,9 @@ def list_folder(hosted: Hosted, folder: str) -> dict[str, Any]:
 
 def fetch(hosted: Hosted, entry: Any, downloads: Path) -> Path:
     try:
-        path = Path(huggingface_hub.hf_hub_download(hosted.repository, entry.path, repo_type="dataset", local_dir=downloads))
+        path = Path(
+            huggingface_hub.hf_hub_download(hosted.repository, entry.path, repo_type="dataset", local_dir=downloads)
+        )
     except Exception as error:
         raise unreachable(hosted, error) from None
     whole = path.stat().st_size == entry.size and (path.suffix != ".bin" or shard_tokens(path) is not None)
@@ -61,7 +63,9 @@ def download_tokenizer(name: str, out: Path, tokenizers: Path) -> Path:
         raise DataError(f"{hosted.repository} no longer holds {hosted.tokenizer}.")
     source = fetch(hosted, entry, out / "downloads" / name)
     tokenizers.mkdir(parents=True, exist_ok=True)
-    return Path(shutil.copyfile(source, tokenizers / f"{hosted.tokenizer}.partial")).replace(tokenizers / hosted.tokenizer)
+    return Path(shutil.copyfile(source, tokenizers / f"{hosted.tokenizer}.partial")).replace(
+        tokenizers / hosted.tokenizer
+    )
 
 
 def choose_shards(hosted: Hosted, listing: dict[str, Any], train_shards: int | None, sidecars: bool) -> list[str]:

@@ -1,0 +1,93 @@
+"""Settings are parsed as people write them, and mistakes are refused by name (R7, R8)."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+from support import ROOT, SCRIPT, launch, settings_for
+
+import train_gpt as tg
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("1", True), ("true", True), ("True", True), ("YES", True), ("on", True), ("0", False), ("FALSE", False)],
+)
+def test_usual_spellings_of_true_and_false(text, value):
+    settings = settings_for(TTT_ENABLED=text, COMPILE=text)
+    assert (settings.score.ttt_enabled, settings.run.compile) == (value, "on" if value else "off")
+
+
+@pytest.mark.parametrize("text", ["16000000", "16_000_000", "16e6", "16000000.0", " 16000000\r"])
+def test_usual_spellings_of_a_whole_number(text):
+    assert repr(settings_for(SUBMISSION_SIZE_CAP=text).run.submission_size_cap) == "16000000"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "advice"),
+    [
+        ("MATRX_LR", "0.02", "Did you mean MATRIX_LR"),
+        ("NUM_LAYER", "9", "Did you mean NUM_LAYERS"),
+        ("SEDE", "1", "Did you mean SEED"),
+        ("seed", "1", "Did you mean SEED"),
+        ("TTT_ENABLE", "false", "Did you mean TTT_ENABLED"),
+        ("TTT_LR", "1e-4", "Did you mean .*TTT_LORA_LR"),
+        ("MAX_WALLCLOCK_SECS", "60", "Did you mean MAX_WALLCLOCK_SECONDS"),
+        ("BIGRAM_VOCAB_SIZE", "2048", "something this entry lacks"),
+        ("FUSED_CE_ENABLED", "0", "something this entry lacks"),
+        ("TTT_ENABLED", "maybe", "neither true nor false"),
+        ("ITERATIONS", "1.5", "whole number of 1 or more"),
+        ("MATRIX_LR", "nan", "number of 0 or more"),
+        ("MATRIX_LR", "0,02", "number of 0 or more"),
+        ("MATRIX_BITS", "9", "from 2 to 8"),
+        ("SCORER", "best", "control, tilt, hedge"),
+        ("PRESET", "smoke,recrod", "record, pr2050"),
+        ("NUM_HEADS", "3", "MODEL_DIM=32 NUM_HEADS=3"),
+        ("NUM_LAYERS", "4", "LOOP_END=5 NUM_LAYERS=4"),
+    ],
+)
+def test_a_mistake_is_refused_with_advice(name, text, advice):
+    with pytest.raises(tg.UserError, match=advice):
+        settings_for(**{name: text})
+
+
+def test_other_programs_variables_are_left_alone():
+    foreign = {"MODEL_DIR": "/opt/model", "NUM_THREADS": "8", "SEEDS": "1 2 3", "GITHUB_RUN_ID": "7", "COMPILER": "gcc"}
+    assert settings_for(**foreign, FUSED_CE_ENABLED=1, BIGRAM_VOCAB_SIZE=0, MATRIX_LR="") == settings_for()
+
+
+def test_later_presets_win_and_variables_win_over_all():
+    joined = settings_for(PRESET="pr2050,smoke", MODEL_DIM=64)
+    assert (joined.train.matrix_lr, joined.train.iterations, joined.model.model_dim) == (0.026, 8, 64)
+    assert settings_for(PRESET="smoke,demo").model.model_dim == settings_for(PRESET="demo").model.model_dim
+    assert settings_for(PRESET="record") == tg.Settings()
+
+
+def test_the_headline_scorer_must_be_enabled():
+    assert settings_for().score.headline == "hedge"
+    assert settings_for(NGRAM_TILT_ENABLED=0).score.headline == "control"
+    with pytest.raises(tg.UserError, match="NGRAM_TILT_ENABLED"):
+        settings_for(NGRAM_TILT_ENABLED=0, SCORER="tilt")
+
+
+def test_help_lists_every_setting():
+    done = launch(arguments=["--help"])
+    assert done.returncode == 0
+    assert [name for name in tg.DECLARED if f"  {name}=" not in done.stdout] == []
+
+
+def test_import_has_no_side_effects(tmp_path):
+    program = f"""
+import os, sys, torch
+sys.path.insert(0, {str(ROOT)!r})
+sys.modules.update(triton=None, flash_attn_interface=None, golf=None)
+os.environ["MATRX_LR"] = "nonsense"
+state = lambda: (torch.get_rng_state().tolist(), torch.get_num_threads(), torch.get_float32_matmul_precision())
+before = state()
+import train_gpt
+assert state() == before and not torch.distributed.is_initialized()
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr, list(tmp_path.iterdir())) == (0, "", "", [])
+    assert ast.parse(SCRIPT.read_text(encoding="utf-8"), feature_version=(3, 10))

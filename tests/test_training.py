@@ -1,0 +1,155 @@
+"""Rows, gradients, the schedule, the weight average and calibration."""
+
+import numpy as np
+import pytest
+import torch
+from support import cpu_runtime, packed_row, random_model, run_here, settings_for
+
+import train_gpt as tg
+
+VOCAB = 64
+
+
+def random_stream(size, seed=0, bos_share=0.05):
+    rng = np.random.default_rng(seed)
+    return np.where(rng.random(size) < bos_share, tg.BOS, rng.integers(2, VOCAB, size)).astype(np.uint16)
+
+
+def make_trainer(**variables):
+    settings = settings_for(**{"VOCAB_SIZE": VOCAB, "TRAIN_BATCH_TOKENS": 512, "MICRO_BATCHES": 2} | variables)
+    trainer = tg.Trainer(settings, cpu_runtime(settings))
+    trainer.model.load_state_dict(random_model(settings).state_dict())
+    for bank in trainer.optimizer.banks:
+        bank.shard.copy_(bank.weights)
+    return trainer
+
+
+def step_gradient(trainer, stream):
+    loss = trainer.accumulate(next(trainer.batches([stream])), trainer.model.shape.visits(looped=True))
+    return loss, torch.cat([bank.grads.flatten() for bank in trainer.optimizer.banks])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rows_hold_every_target_once_in_one_shape(seed):
+    rng = np.random.default_rng(seed)
+    tokens = random_stream(rng.integers(2, 400), seed, bos_share=rng.choice([0, 0.02, 0.3, 1]))
+    shape = tg.RowShape(tokens=int(rng.integers(32, 200)), longest=int(rng.integers(1, 33)), segments=9, padded=True)
+    rows = shape.pack(tokens)
+    ids, targets, positions = (np.concatenate([row[part][0] for row in rows]) for part in range(3))
+    real = targets != tg.NO_TARGET
+    assert ids[real].tolist() == tokens[:-1].tolist() and targets[real].tolist() == tokens[1:].tolist()
+    expected = [0]
+    for token in tokens[1:-1]:
+        expected.append(0 if token == tg.BOS else (expected[-1] + 1) % shape.longest)
+    assert positions[real].tolist() == expected
+    assert len({tuple(array.shape for array in row) for row in rows}) == 1
+    for *_, offsets in rows:  # as the flash kernels need them: every token in a segment, none too long
+        assert (offsets[0], offsets[-1]) == (0, shape.tokens)
+        assert 0 <= np.diff(offsets).min() <= np.diff(offsets).max() <= shape.longest
+
+
+def test_shards_are_read_in_order_and_wrap():
+    shards = [np.arange(0, 3), np.arange(0), np.arange(3, 7)]
+    for start in range(16):
+        assert tg.read_wrapping(shards, start, 17).tolist() == [(start + i) % 7 for i in range(17)]
+
+
+def test_s2_editing_one_document_leaves_the_next_unchanged():
+    model = random_model(settings_for(VOCAB_SIZE=VOCAB))
+    rows = [packed_row([1, 5, 6, last, 1, 7, 8, 9, 1]) for last in (10, 11)]
+    before, after = (model.logits(model(row.ids, row.layout, model.shape.visits(True)))[0] for row in rows)
+    assert not torch.equal(before[3], after[3])
+    assert torch.equal(before[4:], after[4:]) and torch.equal(before[:3], after[:3])
+
+
+def test_each_micro_batch_is_clipped_before_averaging():
+    stream = random_stream(513)
+    alone = {"TRAIN_BATCH_TOKENS": 256, "MICRO_BATCHES": 1, "GRAD_CLIP_NORM": 0}
+    raw = [step_gradient(make_trainer(**alone), stream[start:])[1] for start in (0, 256)]
+    assert min(grad.norm() for grad in raw) > 0.3
+    expected = sum(0.3 * grad / grad.norm() for grad in raw) / 2
+    torch.testing.assert_close(step_gradient(make_trainer(), stream)[1], expected, atol=1e-6, rtol=1e-4)
+
+
+def test_less_memory_splits_a_micro_batch_without_changing_its_gradient():
+    stream = random_stream(513, bos_share=0.3)
+    roomy, tight = make_trainer(TRAIN_SEQ_LEN=32), make_trainer(TRAIN_SEQ_LEN=32, MEMORY_GB=1e-4)
+    assert [len(next(trainer.batches([stream]))[0]) > 3 for trainer in (roomy, tight)] == [False, True]
+    torch.testing.assert_close(step_gradient(tight, stream), step_gradient(roomy, stream), atol=1e-6, rtol=1e-4)
+
+
+def test_the_memory_estimate_covers_what_the_backward_pass_keeps():
+    settings = settings_for(PRESET="record", MODEL_DIM=128, VOCAB_SIZE=2048)
+    model, row, kept = random_model(settings).requires_grad_(), packed_row(random_stream(513)), {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        loss = model.summed_loss(model(row.ids, row.layout, model.shape.visits(True)), row.targets)
+    estimate = 512 * tg.activation_bytes(settings.model, torch.float32, compiled=False)
+    assert loss.requires_grad and 0.5 * estimate < sum(kept.values()) < estimate
+
+
+def test_the_schedule():
+    train = tg.TrainSettings()
+    assert [tg.lr_multiplier(f, train) for f in (0, 0.15, 0.575, 0.95, 1.1)] == pytest.approx([1, 1, 0.5, 0.1, 0.1])
+    assert [tg.muon_momentum(step, train) for step in (0, 750, 1500, 9999)] == pytest.approx([0.92, 0.945, 0.97, 0.97])
+
+
+def test_a_long_run_averages_with_the_published_decay():
+    trainer = make_trainer()
+    trainer.optimizer.count = 3000
+    for bank in trainer.optimizer.banks:
+        bank.shard_average.copy_(bank.shard)
+    start = trainer.model.embedding.detach().clone()
+    step_gradient(trainer, random_stream(513))
+    trainer.optimizer.step(1.0, 0.95)
+    expected = 0.9965 * start + 0.0035 * trainer.model.embedding.detach()
+    trainer.optimizer.adopt_average()
+    torch.testing.assert_close(trainer.model.embedding.detach(), expected, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-30, 1e-12])
+def test_r6_a_vanishing_gradient_stays_finite(size):
+    trainer = make_trainer(DTYPE="bfloat16")
+    for bank in trainer.optimizer.banks:
+        bank.grads.fill_(size)
+    trainer.optimizer.step(1.0, 0.95)
+    assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
+
+
+def test_r6_a_short_run_exports_a_trained_model_and_ttt_improves_it(data, tmp_path):
+    small = {"NUM_LAYERS": 2, "NUM_LOOPS": 0, "TRAIN_BATCH_TOKENS": 512, "MICRO_BATCHES": 1, "TTT_CHUNK_SIZE": 16}
+    run = run_here(tmp_path, DATA_PATH=data, ITERATIONS=50, VAL_LOSS_EVERY=50, **small)
+    last_weights = float(run.log.partition("step:50/50 val_loss:")[2].split()[1].removeprefix("val_bpb:"))
+    assert run.losses[-1] < 0.6 * run.losses[0]
+    assert run.result["quantized_bpb"] < 1.1 * last_weights
+    assert run.result["scorers"]["control"]["bpb"] < run.result["quantized_bpb"]
+
+
+def test_warm_up_leaves_no_state():
+    cold, warm, stream = make_trainer(), make_trainer(MAX_WALLCLOCK_SECONDS=600), random_stream(513)
+    assert min(warm.warm_up()) > 0
+    for trainer in (cold, warm):
+        step_gradient(trainer, stream)
+        trainer.optimizer.step(1.0, 0.95)
+        trainer.optimizer.adopt_average()
+    torch.testing.assert_close(warm.model.state_dict(), cold.model.state_dict(), atol=0, rtol=0)
+
+
+def test_hessians_sum_over_a_layers_visits():
+    trainer = make_trainer(GPTQ_CALIBRATION_BATCHES=2)
+    hessians, batches = trainer.calibrate([random_stream(999)], 0, trainer.model.shape.visits(True), lambda: False)
+    assert batches == 2 and len(hessians) == 1 + 4 * 11
+    # A normed input has a mean square of 1, which layer n divides by n + 1.
+    diagonals = {name: hessian.diagonal().mean().item() for name, hessian in hessians.items()}
+    names = ("embedding", "layers.1.query", "layers.4.query", "layers.9.mlp_up")
+    assert [diagonals[name] for name in names] == pytest.approx([1, 1 / 2, 3 / 5, 1 / 10], rel=1e-4)
+
+
+def test_every_optional_part_can_be_switched_off(data, tmp_path):
+    names = ["XSA_LAST_N", "LN_SCALE", "SMEAR_GATE_ENABLED", "SPARSE_ATTN_GATE_ENABLED", "NUM_LOOPS", "PARALLEL_START_LAYER", "EMA_DECAY", "GRAD_CLIP_NORM", "WARMDOWN_FRAC", "MUON_MOMENTUM_WARMUP_STEPS", "LQER_ENABLED", "TTT_ENABLED", "NGRAM_TILT_ENABLED"]
+    result = run_here(tmp_path, DATA_PATH=data, ITERATIONS=3, NUM_LAYERS=1, **dict.fromkeys(names, 0)).result
+    assert list(result["scorers"]) == ["control"] and result["val_bpb"] == result["quantized_bpb"]
