@@ -93,8 +93,6 @@ def setting(default: Any, doc: str, low: float = 0, high: float = math.inf, choi
 
 @dataclass(frozen=True)
 class RunSettings:
-    """Run: files, hardware and logging"""
-
     preset: str = setting("record", "Named settings, joined by commas; later ones win, and variables win over all")
     seed: int = setting(1337, "Seeds the start weights and the TTT adapters", high=2**63 - 1)
     data_path: str = setting("data", "The --out folder of a preparation, or the folder that holds the shards")
@@ -126,8 +124,6 @@ class RunSettings:
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """Model"""
-
     vocab_size: int = setting(8192, "Tokens; follows the tokenizer", low=2, high=65536)
     num_layers: int = setting(11, "Layers", low=1)
     model_dim: int = setting(512, "Width, a multiple of 8", low=8)
@@ -170,8 +166,6 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class TrainSettings:
-    """Training"""
-
     max_wallclock_seconds: float = setting(600.0, "Budget for training plus calibration; 0 leaves only ITERATIONS")
     iterations: int = setting(20000, "Most steps; the schedule follows whichever limit is nearer", low=1)
     train_batch_tokens: int = setting(786432, "Tokens in a step", low=1)
@@ -200,8 +194,6 @@ class TrainSettings:
 
 @dataclass(frozen=True)
 class ExportSettings:
-    """Export"""
-
     quantizer: str = setting("int6", "GPTQ on a uniform grid for each row", choices=("int6",))
     matrix_bits: int = setting(6, "Bits of a layer matrix's codes", low=2, high=8)
     embed_bits: int = setting(7, "Bits of the embedding's codes", low=2, high=8)
@@ -218,8 +210,6 @@ class ExportSettings:
 
 @dataclass(frozen=True)
 class ScoreSettings:
-    """Scoring"""
-
     scorer: str = setting(
         "auto", "Headline scorer; auto is the last one enabled", choices=("auto", "control", "tilt", "hedge")
     )
@@ -270,8 +260,8 @@ class Settings:
         return {"SEED": self.run.seed, **self.variables("model", "train", "export", "score")}
 
 
-GROUPS: dict[str, Any] = {field.name: type(field.default) for field in dataclasses.fields(Settings)}
-DECLARED = {field.name.upper(): field for group in GROUPS.values() for field in dataclasses.fields(group)}
+GROUPS: dict[str, Any] = {name: type(group) for name, group in vars(Settings()).items()}
+DECLARED: dict[str, Any] = {f.name.upper(): f for group in GROUPS.values() for f in dataclasses.fields(group)}
 
 PRESETS = {
     "record": "",
@@ -289,8 +279,9 @@ PRESETS = {
         TTT_LORA_RANK=4 TTT_LORA_ALPHA=7.2 TTT_LORA_LR=1e-3""",
 }
 
-# Other entries' variables, with the one value that describes what we do.
+# Other entries' variables, with the one value that describes what we do. None: the data decides.
 FIXED = {
+    "CASEOPS_ENABLED": None,
     **dict.fromkeys(("FUSED_CE_ENABLED", "LQER_ASYM_ENABLED", "TIE_EMBEDDINGS"), True),
     **dict.fromkeys(("BIGRAM_VOCAB_SIZE", "GRADQUANT_ENABLED", "GATED_ATTENTION", "VE_DIM", "SWA_ENABLED"), False),
     **dict.fromkeys(("NGRAM_CACHE", "HEDGE_ENABLED", "PPM_ENABLED", "TTT_BETA1", "TTT_WARM_START_A"), False),
@@ -330,7 +321,7 @@ def parse_setting(name: str, text: str) -> Any:
 def refuse_unknown(name: str, text: str) -> None:
     """Refuse a variable that is not a setting but was meant as one, since ignoring it would spoil an experiment."""
     if name in FIXED:
-        if TRUTH.get(text.strip().lower().removesuffix(".0")) is not FIXED[name]:
+        if FIXED[name] not in (None, TRUTH.get(text.strip().lower().removesuffix(".0"))):
             raise UserError(
                 f"{name}={text} asks for something this entry lacks. Remove it, or set it to {FIXED[name]:d}."
             )
@@ -1190,7 +1181,7 @@ class Scheduled(NamedTuple):
 
     lr_scale: Tensor
     momentum: Tensor
-    count: Tensor
+    step: Tensor
     ema_share: Tensor
 
 
@@ -1211,8 +1202,8 @@ def update_shard(
         direction = orthogonalize(ahead.to(rule.dtype)).float() * max(1, grad.size(-2) / grad.size(-1)) ** 0.5
     else:
         beta1, beta2 = rule.betas
-        mean = moments[0].lerp_(grad, 1 - beta1) / (1 - beta1**now.count)
-        square = moments[1].lerp_(grad.square(), 1 - beta2) / (1 - beta2**now.count)
+        mean = moments[0].lerp_(grad, 1 - beta1) / (1 - beta1**now.step)
+        square = moments[1].lerp_(grad.square(), 1 - beta2) / (1 - beta2**now.step)
         direction = mean / (square.sqrt() + 1e-8)
     lr = rule.lr * now.lr_scale
     weights.mul_(1 - lr * rule.decay).sub_(lr * direction)
@@ -1309,7 +1300,13 @@ class Optimizer:
 # ======================================================================================================================
 
 CPU_COMPILE_REPAID_SECONDS = 300
-CPU_FLOPS = 1e11  # a rough figure, to guess how long a fixed number of steps will take
+
+
+def cpu_step_seconds(settings: Settings) -> float:
+    """A rough guess, from the matrix products at 100 GFLOP/s."""
+    shape = settings.model
+    weights = shape.model_dim * (shape.vocab_size + (3 * shape.model_dim + 2 * shape.mlp_dim) * shape.num_layers)
+    return 6 * weights * settings.train.train_batch_tokens / 1e11
 
 
 def lr_multiplier(progress: float, train: TrainSettings) -> float:
@@ -1338,11 +1335,8 @@ class Trainer:
     def __init__(self, settings: Settings, runtime: Runtime) -> None:
         self.settings, self.runtime = settings, runtime
         shape, train = settings.model, settings.train
-        flops = 6 * shape.model_dim * (shape.vocab_size + 12 * shape.model_dim * shape.num_layers)  # for a token
-        seconds = flops * train.train_batch_tokens * train.iterations / CPU_FLOPS
-        self.compiled = runtime.compiles(
-            min(seconds, train.max_wallclock_seconds or seconds) >= CPU_COMPILE_REPAID_SECONDS
-        )
+        seconds = min(train.iterations * cpu_step_seconds(settings), train.max_wallclock_seconds or math.inf)
+        self.compiled = runtime.compiles(repays_on_cpu=seconds >= CPU_COMPILE_REPAID_SECONDS)
         self.rows = plan_rows(settings, runtime, self.compiled)
         model = GPT(shape, runtime.train_dtype, runtime.attention(self.compiled))
         self.model = model.randomize(settings.run.seed).to(runtime.device)
@@ -1437,11 +1431,8 @@ class Trainer:
             for name, weight in weights.items()
             if name == "embedding" or (is_layer_matrix(name) and hessian_name(name) == name)
         }
-        by_layer = [
-            {name.rpartition(".")[2]: total for name, total in hessians.items() if name.startswith(f"layers.{index}.")}
-            for index in visits
-        ]
-        taps = [Taps(hessians=totals) for totals in by_layer]
+        prefixes = [f"layers.{index}." for index in visits]
+        taps = [Taps(hessians={name.removeprefix(p): total for name, total in hessians.items()}) for p in prefixes]
         unpadded = dataclasses.replace(self.rows, padded=False)
         batches, done = training_batches(shards, first_step, unpadded, train, self.runtime), 0
         with self.runtime.tensor_core_float32():
@@ -1468,7 +1459,14 @@ def train_model(
     settings: Settings, dataset: Dataset, runtime: Runtime, validate: Callable[[GPT, bool], Score]
 ) -> Checkpoint:
     """Everything that reads training tokens, on one clock."""
-    train, trainer = settings.train, Trainer(settings, runtime)
+    train, budget = settings.train, settings.train.max_wallclock_seconds or math.inf
+    too_short = UserError(
+        f"MAX_WALLCLOCK_SECONDS={budget:g} is too short for one step and calibration on this machine. "
+        "Raise it, or train a smaller model: PRESET=demo suits a CPU."
+    )
+    if not runtime.on_gpu and cpu_step_seconds(settings) > budget * runtime.world:
+        raise too_short  # finding that out by warming up would take hours
+    trainer = Trainer(settings, runtime)
     runtime.log(f"model_params:{sum(parameter.numel() for parameter in trainer.model.parameters())}")
     runtime.log(f"train_dtype:{runtime.train_dtype} compiled:{trainer.compiled} row_tokens:{trainer.rows.tokens}")
     if runtime.world > train.micro_batches:
@@ -1477,15 +1475,11 @@ def train_model(
     step_seconds, batch_seconds = trainer.warm_up()
 
     # Calibration gets at most a quarter of a short budget. The vote is up to two steps behind the clock.
-    budget = train.max_wallclock_seconds or math.inf
     margin = 2 * batch_seconds + step_seconds + 0.05  # for the last batch and the pooling, on a noisy machine
     needed = min(1.2 * train.gptq_calibration_batches * batch_seconds, budget / 4) + margin + 2 * step_seconds
     reserve = max(train.gptq_reserve_seconds, needed)
     if reserve >= budget:
-        raise UserError(
-            f"MAX_WALLCLOCK_SECONDS={budget:g} is too short for one step and calibration, which need {reserve:.1f} s "
-            "here. Raise it, or train a smaller model: PRESET=demo suits a CPU."
-        )
+        raise too_short
     runtime.log(f"warmup_time:{warmup.stop():.1f}s gptq_reserve:{reserve:.2f}s")
 
     def out_of_time() -> bool:
@@ -1992,14 +1986,13 @@ class Evaluator:
         score, vocab_size = self.settings.score, self.model.shape.vocab_size
         token_hints(synthetic_tokens(64, vocab_size, 64), score)
         if self.compiled:
-            # The compiler treats a batch of 1 apart, and picks its kernels by the first sizes it sees.
             tokens = synthetic_tokens(score.ttt_batch_size * 3 * self.chunk + 1, vocab_size, 3 * self.chunk)
             split = Split(tokens, np.ones(len(tokens) - 1))
             stream, adapters = self.upload(split, np.zeros(len(tokens) - 1, np.int32)), self.make_adapters(split)
             record = torch.zeros(len(stream), 3, device=stream.device)
-            with torch.fx.experimental._config.patch(use_duck_shape=False):  # sizes equal by chance are not tied
-                for documents in (self.batches(split, adapters)[0], np.array([0])):
-                    self.score_batch(split, documents, stream, adapters, record)
+            torch.fx.experimental._config.use_duck_shape = False  # or sizes that are equal by chance stay tied
+            for documents in (self.batches(split, adapters)[0], np.array([0])):  # a batch of 1 is compiled apart
+                self.score_batch(split, documents, stream, adapters, record)
 
 
 def load_model(card: Card, weights: Mapping[str, Tensor], runtime: Runtime) -> GPT:
@@ -2197,7 +2190,7 @@ def describe_data(job: Job) -> dict[str, Any]:
 
 
 def build_artifact(job: Job) -> tuple[bytes, Card, dict[str, Any]]:
-    """Train and export, as far as that is still to do. Return the artifact, its card and the figures of these stages."""
+    """Train and export, as far as that is still to do. Return the artifact, its card and these stages' figures."""
     settings, runtime = job.settings, job.runtime
     if job.artifact:
         return job.artifact, unpack_artifact(job.artifact)[0], dict.fromkeys(("prequant_bpb", "train_seconds"))
@@ -2229,13 +2222,14 @@ def broken_limits(result: Mapping[str, Any], cap: int) -> list[str]:
 
 def write_results(result: dict[str, Any], job: Job) -> None:
     run = job.settings.run
-    copied = ["val_loss", "val_bpb", "scorer", "full_validation", "within_limits", "train_seconds", "eval_seconds", "hardware"]
+    copied = ("val_loss", "val_bpb", "scorer", "full_validation", "within_limits", "train_seconds", "eval_seconds")
     submission = {
         "author": run.submission_author,
         "github_id": run.submission_github_id,
         "name": run.run_id,
         "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "seed": run.seed,
+        "hardware": result["hardware"],
         **{name: result[name] for name in copied},
         "bytes_total": result["artifact_bytes"],
         "bytes_code": result["code_bytes"],
@@ -2299,7 +2293,7 @@ def main() -> int:
         run_job(job)
     except RunError as error:  # raised on every rank alike
         status = error.status
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if os.environ.get("LOCAL_RANK", "0") == "0" or not dist.is_initialized():
             print(f"error: {error}", file=sys.stderr, flush=True)
         if job and job.runtime.rank == 0:
             with contextlib.suppress(OSError), (job.folder / "train.log").open("a", encoding="utf-8") as log:

@@ -21,7 +21,10 @@ SCRIPT = ROOT / "train_gpt.py"
 GOLDEN = ROOT / "tests" / "golden"
 CPU = torch.device("cpu")
 
-WORDS = ["the", "a", "small", "quiet", "river", "village", "market", "garden", "teacher", "doctor", "walked", "found", "carried", "opened", "painted", "under", "over", "beside", "because", "while", "yellow", "heavy", "bright", "morning", "evening", "letter", "window", "basket", "Anna", "Oslo", "NASA", "iPhone", "café", "1987"]
+WORDS = (
+    "the a small quiet river village market garden teacher doctor walked found carried opened painted under over "
+    "beside because while yellow heavy bright morning evening letter window basket Anna Oslo NASA iPhone café 1987"
+).split()
 REFRAIN = " Every village keeps its own ledger of harvests, floods and weddings, and reads it aloud each winter."
 
 

@@ -16,9 +16,14 @@ QUICK = {"ITERATIONS": 2, "NUM_LAYERS": 2, "NUM_LOOPS": 0}
 def test_a_run_reports_figures_that_agree_with_its_files(smoke_run):
     result, folder = smoke_run.result, smoke_run.folder
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    assert set(files) == set(
-        ["train.log", "result.json", "submission.json", "checkpoint.pt", "model.golf", "train_gpt.packed.py"]
-    )
+    assert set(files) == {
+        "train.log",
+        "result.json",
+        "submission.json",
+        "checkpoint.pt",
+        "model.golf",
+        "train_gpt.packed.py",
+    }
     for kind, name in (("model", "model.golf"), ("code", "train_gpt.packed.py")):
         assert result[f"{kind}_bytes"] == len(files[name])
     assert result["artifact_bytes"] == result["model_bytes"] + result["code_bytes"]
@@ -136,7 +141,8 @@ def test_a_mistake_exits_with_status_2_and_one_message(tmp_path):
         ({"EXPORT_CHECKPOINT": __file__}, "not a checkpoint"),
         ({"ATTENTION_KERNEL": "flash3"}, "cannot run here"),
         ({"ARTIFACT_DIR": f"{__file__}/run"}, "Not a directory"),
-        ({"MAX_WALLCLOCK_SECONDS": 0.01, "GPTQ_RESERVE_SECONDS": 0}, "too short for one step"),
+        ({"PRESET": "record"}, "PRESET=demo suits a CPU"),
+        ({"MAX_WALLCLOCK_SECONDS": 0.05, "GPTQ_RESERVE_SECONDS": 0}, "too short for one step"),
     ],
 )
 def test_mistakes_are_found_before_training(data, tmp_path, variables, cause):

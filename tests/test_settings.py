@@ -91,3 +91,7 @@ assert state() == before and not torch.distributed.is_initialized()
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr, list(tmp_path.iterdir())) == (0, "", "", [])
     assert ast.parse(SCRIPT.read_text(encoding="utf-8"), feature_version=(3, 10))
+
+
+def test_the_manual_lists_the_settings_as_declared():
+    assert tg.help_text() in (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")

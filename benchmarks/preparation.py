@@ -1,0 +1,64 @@
+"""Data preparation against SentencePiece alone on the same text; its scaling with workers; its memory."""
+
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from common import peak_gigabytes, read_texts, report, start_script, text_parser
+
+from golf.prepare.documents import list_files, read_documents
+from golf.prepare.encoding import write_training, write_validation
+from golf.prepare.tokenizer import Tokenizer
+
+SHARD_TOKENS = 100_000_000
+
+
+def timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def one_core_figures(paths: list[Path], tokenizer: Tokenizer, scratch: Path) -> dict[str, float]:
+    """Ours runs from the input files to the shards. SentencePiece is handed the transformed text, in memory."""
+    texts, files = read_texts(paths), list_files(paths)
+    transformed, rounds = list(map(tokenizer.transform, texts)), []
+    for _ in range(3):
+        alone = timed(lambda: sum(len(tokenizer.processor.encode(text)) for text in transformed))
+        training = timed(lambda: write_training(scratch, read_documents(files), tokenizer, 1, SHARD_TOKENS, set()))
+        sidecars = timed(lambda: write_validation(scratch, read_documents(files), tokenizer, 1, SHARD_TOKENS))
+        rounds.append((sum(len(text.encode()) for text in texts) / 1e6 / alone, alone / training, alone / sidecars))
+    names = ("sentencepiece_mb_per_second", "training_speed_share", "sidecar_speed_share")
+    return dict(zip(names, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def whole_command(paths: list[Path], model: Path, workers: int, scratch: Path) -> tuple[float, float]:
+    """Seconds, and the peak gigabytes of its largest process."""
+    options = ("--docs", *paths, "--val-docs", 100, "--sp", model, "--workers", workers, "--out", scratch)
+    started = time.perf_counter()
+    _, status, usage = os.wait4(start_script("prepare_caseops_data.py", *options).pid, 0)
+    if status:
+        raise RuntimeError("the preparation failed")
+    return time.perf_counter() - started, peak_gigabytes(usage)
+
+
+def main() -> None:
+    args, cores = text_parser(__doc__).parse_args(), max(2, os.cpu_count() or 1)
+    with tempfile.TemporaryDirectory() as name:
+        # First, while this process is small: a child's peak memory starts from its parent's.
+        scratch = Path(name)
+        small = whole_command(args.train, args.sp, cores, scratch)
+        large = whole_command(args.train * 10, args.sp, cores, scratch)
+        tokens = json.loads(next(scratch.glob("datasets/*/manifest.json")).read_text())["train"]["tokens"]
+        alone = whole_command(args.train * 10, args.sp, 1, scratch)
+        figures = one_core_figures(args.train, Tokenizer(args.sp.read_bytes()), scratch)
+    scaling = {"tenfold_tokens": tokens, "workers": cores, "speedup_over_one_worker": alone[0] / large[0]}
+    report(figures | scaling | {"peak_gb": small[1], "tenfold_memory_ratio": large[1] / small[1]})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+"""Files of each released format keep opening and scoring the same. Never regenerate them; add a folder."""
+
+import pytest
+from support import ROOT, Run, checked_job, run_here
+
+STORED = ROOT / "tests" / "format1"
+
+
+@pytest.mark.parametrize(
+    ("variable", "name", "tolerance"),
+    [("EVAL_ARTIFACT", "model.golf", 1e-4), ("EXPORT_CHECKPOINT", "checkpoint.pt", 0.01)],  # GPTQ may round otherwise
+)
+def test_format_1_scores_as_it_did(tmp_path, variable, name, tolerance):
+    then, now = Run(STORED).result, run_here(tmp_path, PRESET="", DATA_PATH=STORED, **{variable: STORED / name}).result
+    assert now["scored_bytes"] == then["scored_bytes"] and now["data_sha256"] == then["data_sha256"]
+    for scorer, figures in then["scorers"].items():
+        assert now["scorers"][scorer]["bpb"] == pytest.approx(figures["bpb"], abs=tolerance)
+
+
+def test_a_format_1_data_set_passes_the_checks_for_training(tmp_path):
+    assert checked_job(tmp_path, DATA_PATH=STORED).leaked_documents == 0
