@@ -123,11 +123,12 @@ def prepare_text(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     if next(corpus.training(), None) is None:
         raise DataError("No document is left for training. Add documents to --docs, or lower --val-docs.")
     workers, shard_size = args.workers or min(16, os.cpu_count() or 1), args.shard_tokens or 100_000_000
-    with replacing(folder) as staging:
+    source = "demo" if args.demo else "text"
+    with replacing(folder, source) as staging:
         tokenizer = choose_tokenizer(args, corpus)
         val, fingerprints = write_validation(staging, corpus.validation(), tokenizer, workers, shard_size)
         train = write_training(staging, corpus.training(), tokenizer, workers, shard_size, fingerprints)
-        facts = {"source": "demo" if args.demo else "text", "split": corpus.description, "train": train, "val": val}
+        facts = {"source": source, "split": corpus.description, "train": train, "val": val}
         return folder, write_manifest(staging, tokenizer, facts)
 
 

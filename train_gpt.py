@@ -25,13 +25,14 @@ from __future__ import annotations
 import ast
 import base64
 import contextlib
+import copy
 import ctypes
 import dataclasses
 import datetime
 import difflib
 import functools
 import hashlib
-import importlib.util
+import importlib
 import io
 import itertools
 import json
@@ -327,8 +328,10 @@ def refuse_unknown(name: str, text: str) -> None:
             )
         return
     ours = name.startswith(OUR_PREFIXES)
-    close = difflib.get_close_matches(name.upper(), DECLARED, n=3 if ours else 1, cutoff=0.6 if ours else 0.85)
+    words = set(name.split("_"))
+    close = [known for known in DECLARED if len(words) > 1 and words < set(known.split("_"))]  # words left out
     close += [known for known in DECLARED if sorted(known) == sorted(name)]
+    close += difflib.get_close_matches(name.upper(), DECLARED, n=1, cutoff=0.6 if ours else 0.85)
     if not ours:
         if not close or name in OTHER_PROGRAMS_VARIABLES:
             return
@@ -336,7 +339,7 @@ def refuse_unknown(name: str, text: str) -> None:
             parse_setting(close[0], text)
         except UserError:
             return  # MODEL_DIR=/opt/model belongs to some other program
-    advice = f"Did you mean {' or '.join(dict.fromkeys(close))}? If not, unset it" if close else "Unset it"
+    advice = f"Did you mean {close[0]}? If not, unset it" if close else "Unset it"
     raise UserError(f"{name} is not a setting. {advice}; --help lists every setting.")
 
 
@@ -429,7 +432,7 @@ class Runtime:
         self.score_dtype = torch.float32 if run.dtype == "auto" and not self.on_gpu else self.train_dtype
 
         flash = generation >= 8 and self.train_dtype == torch.bfloat16
-        flash3 = flash and generation == 9 and importlib.util.find_spec("flash_attn_interface") is not None
+        flash3 = flash and generation == 9 and importable("flash_attn_interface")
         self.kernels = ["flash3"] * flash3 + ["flash"] * flash + ["sdpa"]
         self.kernel = self.kernels[0] if run.attention_kernel == "auto" else run.attention_kernel
         if self.kernel not in self.kernels:
@@ -499,8 +502,10 @@ class Runtime:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
 
-    def peak_gpu_bytes(self) -> int:
-        return torch.cuda.max_memory_allocated() if self.device.type == "cuda" else 0
+    def costs(self, graphs_before: int) -> str:
+        """For the log, at the end of a clock."""
+        peak = torch.cuda.max_memory_allocated() if self.device.type == "cuda" else 0
+        return f"compiled_on_clock:{graphs_compiled() - graphs_before} peak_gpu_memory:{peak >> 20}MiB"
 
     @contextlib.contextmanager
     def tensor_core_float32(self) -> Iterator[None]:
@@ -551,6 +556,14 @@ class Runtime:
         store = dist.distributed_c10d._get_default_store()
         while (job := store.add(f"queue{self.queues_made}", 1) - 1) < jobs:
             yield job
+
+
+def importable(module: str) -> bool:
+    try:
+        importlib.import_module(module)
+    except (ImportError, OSError):  # absent, or built against another torch
+        return False
+    return True
 
 
 def cpu_has_bfloat16() -> bool:
@@ -649,7 +662,6 @@ def sha256(content: Any) -> str:
 
 SHARD_MAGIC, SHARD_HEADER_BYTES = (20240520, 1), 1024
 MANIFEST_FORMAT = 1
-CONTEST_DATASET = "fineweb10B_sp8192_lossless_caps_caseops_v1_reserved"
 NO_TARGET = -100  # cross_entropy ignores it
 HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 WRONG_SPLIT_SHARE = 0.05  # crawls hold natural duplicates; more validation documents than this is a wrong split
@@ -695,10 +707,9 @@ def find_shard_folder(data_path: Path) -> Path:
     def holds_shards(folder: Path) -> bool:
         return any(folder.glob("fineweb_*.bin"))
 
-    for folder in (data_path, data_path / "datasets" / CONTEST_DATASET):
-        if holds_shards(folder):
-            return folder
-    found = sorted(filter(holds_shards, data_path.glob("datasets/*")))
+    if holds_shards(data_path):
+        return data_path
+    found = sorted(filter(holds_shards, data_path.glob("datasets/[!.]*")))  # hidden ones are still being written
     if len(found) > 1:
         raise UserError(f"{data_path} holds several data sets. Set DATA_PATH to one of: {', '.join(map(str, found))}.")
     if not found:
@@ -776,7 +787,9 @@ def piece_bytes(tokenizer: sentencepiece.SentencePieceProcessor, tokens: np.ndar
     if any("\ue001" in piece for piece in pieces):
         raise UserError("This is a CaseOps tokenizer, whose shards need their sidecars, fineweb_val_bytes_*.bin.")
     silent = np.array([tokenizer.is_control(i) or tokenizer.is_unknown(i) or tokenizer.is_unused(i) for i in ids])
-    sizes = np.array([1 if tokenizer.is_byte(i) else len(pieces[i].removeprefix("▁").encode()) for i in ids], "u2")
+    sizes = np.array(
+        [1 if tokenizer.is_byte(i) else len(pieces[i].removeprefix("▁").replace("▁", " ").encode()) for i in ids], "u2"
+    )
     spaced = np.array([piece.startswith("▁") for piece in pieces])
     return (sizes * ~silent)[tokens[1:]] + (spaced[tokens[1:]] & ~silent[tokens[:-1]])
 
@@ -802,7 +815,10 @@ def load_validation(dataset: Dataset, vocab_size: int) -> Split:
         return Split(tokens, np.concatenate(sidecars)[1:])
     if dataset.tokenizer is None:
         raise UserError(f"{dataset.folder} has no sidecars, so counting bytes needs the tokenizer. Set TOKENIZER_PATH.")
-    return Split(tokens, piece_bytes(dataset.tokenizer, tokens))
+    target_bytes = piece_bytes(dataset.tokenizer, tokens)
+    if not dataset.manifest and tokens.max() < vocab_size // 2:  # BPE gives single letters the highest ids
+        raise UserError(f"{dataset.folder} was made with a smaller tokenizer than this one. Correct TOKENIZER_PATH.")
+    return Split(tokens, target_bytes)
 
 
 @numba.njit(nogil=True)
@@ -991,6 +1007,8 @@ def rotate(x: Tensor, rotary: Tensor) -> Tensor:
 def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
     """Causal attention, one segment at a time: the CPU's kernel, and the plain twin of the flash kernels."""
     if layout.offsets is None:
+        if q.dtype == torch.float32:  # with grouped heads a GPU would fall to the kernel that keeps T x T scores
+            k, v = (x.repeat_interleave(q.size(2) // x.size(2), 2) for x in (k, v))
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
     sizes = layout.offsets.unique_consecutive().diff().tolist()
@@ -1396,20 +1414,21 @@ class Trainer:
         """Train until the seconds or the steps run out. Return the steps taken and whether the last was looped."""
         run, shape, train, log = self.settings.run, self.settings.model, self.settings.train, self.runtime.log
         batches = self.batches(shards)
-        step, progress, looped = 0, 0.0, False
-        while progress < 1:
+        step, elapsed, progress, looped, done = 0, 0.0, 0.0, False, False
+        while not done:
             if not looped and shape.num_loops and progress >= train.enable_looping_at:
                 looped = True
                 log(f"layer_loop:enabled step:{step} frac:{progress:.3f}")
             vote = self.runtime.start_vote(self.accumulate(next(batches), shape.visits(looped)), clock.read())
             self.optimizer.step(lr_multiplier(progress, train), muon_momentum(step, train))
-            loss, elapsed = vote()  # the same on every rank, so all take the same branches
-            step += 1
+            loss, now = vote()  # the same on every rank, so all take the same branches
+            step, elapsed, took = step + 1, now, now - elapsed
             if not math.isfinite(loss):
                 raise RunError(f"The training loss is {loss} at step {step}. Lower the learning rates.")
             progress = max(step / train.iterations, elapsed / seconds)
+            done = step == train.iterations or elapsed + 2 * took > seconds  # this step may still run, then the next
             prefix = f"step:{step}/{train.iterations}"
-            if run.train_log_every and (step % run.train_log_every == 0 or step == 1 or progress >= 1):
+            if run.train_log_every and (step % run.train_log_every == 0 or step == 1 or done):
                 speed = f"step_avg:{1000 * elapsed / step:.2f}ms tok/s:{step * train.train_batch_tokens / elapsed:.0f}"
                 log(f"{prefix} train_loss:{loss:.6f} train_time:{1000 * elapsed:.0f}ms {speed}")
             if run.val_loss_every and step % run.val_loss_every == 0:
@@ -1474,11 +1493,11 @@ def train_model(
     warmup = Clock(runtime).start()
     step_seconds, batch_seconds = trainer.warm_up()
 
-    # Calibration gets at most a quarter of a short budget. The vote is up to two steps behind the clock.
+    # Calibration gets at most a quarter of a short budget.
     margin = 2 * batch_seconds + step_seconds + 0.05  # for the last batch and the pooling, on a noisy machine
-    needed = min(1.2 * train.gptq_calibration_batches * batch_seconds, budget / 4) + margin + 2 * step_seconds
+    needed = min(1.2 * train.gptq_calibration_batches * batch_seconds, budget / 4) + margin
     reserve = max(train.gptq_reserve_seconds, needed)
-    if reserve >= budget:
+    if reserve + step_seconds >= budget:
         raise too_short
     runtime.log(f"warmup_time:{warmup.stop():.1f}s gptq_reserve:{reserve:.2f}s")
 
@@ -1490,10 +1509,7 @@ def train_model(
     steps, looped = trainer.take_steps(shards, clock, budget - reserve, validate)
     trainer.optimizer.adopt_average()
     hessians, batches = trainer.calibrate(shards, steps, settings.model.visits(looped), out_of_time)
-    runtime.log(
-        f"train_seconds:{clock.stop():.2f} steps:{steps} calibration_batches:{batches} "
-        f"compiled_on_clock:{graphs_compiled() - graphs} peak_gpu_memory:{runtime.peak_gpu_bytes() >> 20}MiB"
-    )
+    runtime.log(f"train_seconds:{clock.stop():.2f} steps:{steps} calibration_batches:{batches} {runtime.costs(graphs)}")
     weights = {name: weight.to("cpu", copy=True) for name, weight in trainer.model.state_dict().items()}
     hessians = {name: hessian.cpu() for name, hessian in hessians.items()}
     if not all(tensor.isfinite().all() for tensor in (*weights.values(), *hessians.values())):
@@ -1985,14 +2001,18 @@ class Evaluator:
         """Compile the table builders and every kind of layer on synthetic tokens."""
         score, vocab_size = self.settings.score, self.model.shape.vocab_size
         token_hints(synthetic_tokens(64, vocab_size, 64), score)
-        if self.compiled:
-            tokens = synthetic_tokens(score.ttt_batch_size * 3 * self.chunk + 1, vocab_size, 3 * self.chunk)
+        if not self.compiled:
+            return
+        torch.fx.experimental._config.use_duck_shape = False  # or sizes that are equal by chance stay tied
+        at_once = copy.copy(self)
+        at_once.chunk = self.window  # kernels are tuned for the first sizes they meet, so meet the largest first
+        for evaluator in (at_once, self):
+            tokens = synthetic_tokens(score.ttt_batch_size * (evaluator.chunk + 1) + 1, vocab_size, evaluator.chunk + 1)
             split = Split(tokens, np.ones(len(tokens) - 1))
             stream, adapters = self.upload(split, np.zeros(len(tokens) - 1, np.int32)), self.make_adapters(split)
             record = torch.zeros(len(stream), 3, device=stream.device)
-            torch.fx.experimental._config.use_duck_shape = False  # or sizes that are equal by chance stay tied
             for documents in (self.batches(split, adapters)[0], np.array([0])):  # a batch of 1 is compiled apart
-                self.score_batch(split, documents, stream, adapters, record)
+                evaluator.score_batch(split, documents, stream, adapters, record)
 
 
 def load_model(card: Card, weights: Mapping[str, Tensor], runtime: Runtime) -> GPT:
@@ -2025,7 +2045,7 @@ def evaluate_artifact(
     runtime.log(f"hints:{np.count_nonzero(hints != NO_HINT)} of:{len(hints)} eval_time:{clock.read():.1f}s")
     nats = scorer_nats(evaluator.log_probs(split, hints), hints, split, score)
     scores = {name: Score.total(losses, split) for name, losses in nats.items()}
-    runtime.log(f"eval_seconds:{clock.stop():.2f} compiled_on_clock:{graphs_compiled() - graphs}")
+    runtime.log(f"eval_seconds:{clock.stop():.2f} {runtime.costs(graphs)}")
 
     for name, total in scores.items():
         runtime.log(f"scorer:{name} ttt:{score.ttt_enabled:d} {total}")
@@ -2244,7 +2264,7 @@ def run_job(job: Job) -> dict[str, Any]:
     code, data = pack_script(Path(__file__).read_text(encoding="utf-8")), describe_data(job)
     hardware = f"{runtime.world} x {runtime.hardware}"
     software = {"python": platform.python_version(), "torch": torch.__version__, "attention": runtime.kernel}
-    log(f"run_id:{settings.run.run_id} headline_scorer:{headline} hardware:{hardware}")
+    log(f"run_id:{settings.run.run_id} headline_scorer:{headline} hardware:{hardware} data:{job.dataset.folder}")
     for facts in (software | {"score_dtype": runtime.score_dtype}, data, settings.variables()):
         log(" ".join(f"{name}:{value}" for name, value in facts.items()))
 

@@ -7,7 +7,7 @@ demo corpus. The checks run side by side, and fill the compiler's cache for the 
 import argparse
 import json
 import re
-import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -18,33 +18,32 @@ import numpy as np
 import torch
 from common import finish, report, start_script
 
-DEADLINE_SECONDS = 530
+TWINS_DEADLINE, DEADLINE = 320, 530  # seconds from the start
 FULL_SIZE = {"PRESET": "record", "TRAIN_BATCH_TOKENS": 98304, "MICRO_BATCHES": 1, "VOCAB_SIZE": 8192, "ITERATIONS": 60}
 FULL_SIZE |= {"WARMUP_STEPS": 4, "TRAIN_LOG_EVERY": 1, "SUBMISSION_SIZE_CAP": 10**8}
 REHEARSAL = {"PRESET": "smoke", "VOCAB_SIZE": 512, "DTYPE": "bfloat16"}
 
 
-def run_figures(log: str, result: dict[str, Any]) -> dict[str, Any]:
-    def step_ms(part: str) -> float:
-        return float(
-            statistics.median(np.diff([int(ms) for ms in re.findall(r"train_loss:\S+ train_time:(\d+)", part)]))
-        )
+def log_figures(log: str) -> dict[str, Any]:
+    """As many as the run got to."""
+    figures: dict[str, Any] = {}
+    for name, part in zip(("before", "after"), log.split("layer_loop:enabled"), strict=False):
+        times = [int(ms) for ms in re.findall(r"train_loss:\S+ train_time:(\d+)", part)]
+        if len(times) > 1:
+            figures[f"step_ms_{name}_looping"] = float(np.median(np.diff(times)))
+    for name, mebibytes in zip(
+        ("peak_gib_training", "peak_gib"), re.findall(r"peak_gpu_memory:(\d+)", log), strict=False
+    ):
+        figures[name] = int(mebibytes) / 1024
+    losses = [float(loss) for loss in re.findall(r"train_loss:(\S+)", log)]
+    compiled = sum(map(int, re.findall(r"compiled_on_clock:(\d+)", log)))
+    return figures | {"first_and_last_loss": losses[:1] + losses[-1:], "compiled_on_clock": compiled}
 
-    before, _, after = log.partition("layer_loop:enabled")
-    losses = re.findall(r"train_loss:(\S+)", log)
-    return {
-        "hardware": result["hardware"],
-        **result["software"],
-        "step_ms_before_looping": step_ms(before),
-        "step_ms_after_looping": step_ms(after),
-        "peak_gib_training": int(re.findall(r"peak_gpu_memory:(\d+)", log)[0]) / 1024,
-        "peak_gib": int(re.findall(r"peak_gpu_memory:(\d+)", log)[-1]) / 1024,
-        "ttt_tokens_per_second": result["scored_tokens"] / result["eval_seconds"],
-        "compiled_on_clock": sum(map(int, re.findall(r"compiled_on_clock:(\d+)", log))),
-        "first_loss": float(losses[0]),
-        "last_loss": float(losses[-1]),
-        **{name: result[name] for name in ("prequant_bpb", "quantized_bpb", "val_bpb", "artifact_bytes")},
-    }
+
+def result_figures(result: dict[str, Any]) -> dict[str, Any]:
+    copied = ("hardware", "prequant_bpb", "quantized_bpb", "val_bpb", "artifact_bytes")
+    speed = {"ttt_tokens_per_second": result["scored_tokens"] / result["eval_seconds"]}
+    return speed | result["software"] | {name: result[name] for name in copied}
 
 
 def main() -> int:
@@ -57,40 +56,36 @@ def main() -> int:
     figures: dict[str, Any] = {}
     failed = []
 
-    def seconds_left() -> float:
-        return max(1, DEADLINE_SECONDS - (time.monotonic() - started))
+    def output_of(stage: str, process: subprocess.Popen[str], deadline: float) -> str:
+        """Empty if the stage fails. Time on a GPU is scarce, so the other stages still run."""
+        try:
+            return finish(process, max(1, started + deadline - time.monotonic()))
+        except RuntimeError as error:
+            print(error, file=sys.stderr)
+            failed.append(stage)
+            return ""
+        finally:
+            print(f"{stage} ended at {time.monotonic() - started:.0f} s", flush=True)
 
     with tempfile.TemporaryDirectory() as scratch:
-        variables |= {"DATA_PATH": Path(scratch, "data"), "ARTIFACT_DIR": Path(scratch, "run")}
-        options = (
-            "--demo",
-            "--val-docs",
-            128,
-            "--vocab-size",
-            variables["VOCAB_SIZE"],
-            "--out",
-            variables["DATA_PATH"],
-        )
-        finish(start_script("prepare_caseops_data.py", *options, "--workers", 1))
-        checks = {
+        data, run = Path(scratch, "data"), Path(scratch, "run")
+        options = ("--demo", "--val-docs", 128, "--vocab-size", variables["VOCAB_SIZE"], "--workers", 1, "--out", data)
+        finish(start_script("prepare_caseops_data.py", *options))
+        variables |= {"DATA_PATH": data, "ARTIFACT_DIR": run}
+        twins = {
             name: start_script("benchmarks/gpu_twins.py", name, **variables) for name in ("attention", "step", "ttt")
         }
-        for stage in (*checks, "pipeline"):
-            try:
-                output = finish(checks.get(stage) or start_script("train_gpt.py", **variables), seconds_left())
-            except RuntimeError as error:  # go on: time on a GPU is scarce, and the other stages may still tell much
-                print(error, file=sys.stderr)
-                failed.append(stage)
-                continue
-            print(f"{stage} finished at {time.monotonic() - started:.0f} s", flush=True)
-            if stage == "pipeline":
-                figures |= run_figures(output, json.loads(Path(scratch, "run", "result.json").read_text()))
-                failed += ["compiled_on_clock"] * bool(figures["compiled_on_clock"])
-                failed += ["last_loss"] * (figures["last_loss"] >= figures["first_loss"])
-                continue
-            for name, (found, fair) in json.loads(output.splitlines()[-1]).items():
-                figures[f"twin_{name}"] = found
-                failed += [name] * (not found <= fair)
+        for stage, process in twins.items():
+            for line in output_of(stage, process, TWINS_DEADLINE).splitlines()[-1:]:
+                for name, (found, fair) in json.loads(line).items():
+                    figures[f"twin_{name}"] = found
+                    failed += [name] * (not found <= fair)
+        finished = output_of("pipeline", start_script("train_gpt.py", **variables), DEADLINE)
+        figures |= log_figures("".join(path.read_text() for path in run.glob("train.log")))
+        if finished:
+            figures |= result_figures(json.loads((run / "result.json").read_text()))
+            first, last = figures["first_and_last_loss"]
+            failed += ["compiled_on_clock"] * bool(figures["compiled_on_clock"]) + ["learning"] * (last >= first)
     report(figures | {"seconds": time.monotonic() - started, "failed": failed})
     return bool(failed)
 

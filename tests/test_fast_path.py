@@ -101,7 +101,7 @@ def test_flash_attention_3_gets_the_arguments_of_its_interface(monkeypatch):
         assert causal
         return tg.sdpa_attention(q, k, v, tg.Layout(None))
 
-    interface = types.SimpleNamespace(flash_attn_varlen_func=varlen, flash_attn_func=dense, __spec__=True)
+    interface = types.SimpleNamespace(flash_attn_varlen_func=varlen, flash_attn_func=dense)
     monkeypatch.setitem(sys.modules, "flash_attn_interface", interface)
     attention = h100(monkeypatch, tg.Settings()).attention()
     assert attention is tg.flash3_attention

@@ -238,8 +238,11 @@ def test_an_interrupted_preparation_leaves_the_previous_data_set(tmp_path, sp, s
 def test_other_files_and_other_preparations_are_not_overwritten(tmp_path, sp, refusal):
     docs = write_jsonl(tmp_path / "docs.jsonl", TEXTS)
     folder = prepare(tmp_path / "out", "--docs", docs, *sp)
-    with replacing(folder.with_name("other")):
+    with replacing(folder.with_name("other"), "text"):
         assert "Another preparation is writing" in refusal("--docs", docs, *sp)
+    assert "holds a data set of another source (text)" in refusal("--demo")
+    (folder / "manifest.json").unlink()
+    assert "holds a data set of another source (unknown)" in refusal("--docs", docs, *sp)
     (folder / "notes.txt").write_text("mine")
     assert "notes.txt is not part of a data set" in refusal("--docs", docs, *sp)
     assert (folder / "notes.txt").read_text() == "mine"

@@ -1,10 +1,12 @@
 """What a run accepts as data, and how it counts bytes (the D faults on the run's side)."""
 
+import io
 import json
 import shutil
 
 import numpy as np
 import pytest
+import sentencepiece
 from support import checked_job, launch, prepare, run_here, story_documents, write_jsonl, write_shard
 
 import train_gpt as tg
@@ -125,6 +127,45 @@ def test_d6_another_vocabulary_is_refused(data, tmp_path):
     other = prepare(tmp_path, "--docs", write_jsonl(tmp_path / "a.jsonl", story_documents(50)), "--vocab-size", 350)
     with pytest.raises(tg.UserError, match="is not the tokenizer that made"):
         checked_job(tmp_path / "run", DATA_PATH=data, TOKENIZER_PATH=other / "tokenizer.model")
+
+
+@pytest.fixture
+def plain_tokenizer(tmp_path):
+    """Without CaseOps, and with pieces for runs of spaces."""
+    model, options = io.BytesIO(), {"remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True}
+    text = ["    " + text for text in story_documents(50)]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(text),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=400,
+        byte_fallback=True,
+        **options,
+    )
+    (tmp_path / "plain.model").write_bytes(model.getvalue())
+    return tmp_path / "plain.model"
+
+
+def test_d1_each_space_in_a_piece_counts_one_byte(plain_tokenizer, tmp_path):
+    docs = write_jsonl(tmp_path / "docs.jsonl", ["the        river", "training text"])
+    job = checked_job(tmp_path / "run", DATA_PATH=prepare(tmp_path, "--docs", docs, "--sp", plain_tokenizer))
+    assert job.split.target_bytes.sum() == 16
+
+
+def test_d6_a_larger_tokenizer_may_not_count_the_bytes(plain_tokenizer, tmp_path):
+    write_shard(tmp_path / "fineweb_train_000000.bin", [1, 7, 199])
+    write_shard(tmp_path / "fineweb_val_000000.bin", [1, 199, 8])
+    with pytest.raises(tg.UserError, match="made with a smaller tokenizer"):
+        checked_job(tmp_path / "run", DATA_PATH=tmp_path, TOKENIZER_PATH=plain_tokenizer)
+
+
+def test_one_data_set_is_found_below_data_path_and_two_need_a_choice(data, tmp_path):
+    for name in (data.name, ".unfinished.partial"):
+        shutil.copytree(data, tmp_path / "datasets" / name)
+    assert checked_job(tmp_path / "run", DATA_PATH=tmp_path).dataset.folder.name == data.name
+    shutil.copytree(data, tmp_path / "datasets" / "fineweb10B_sp1024")
+    with pytest.raises(tg.UserError, match="holds several data sets"):
+        checked_job(tmp_path / "run", DATA_PATH=tmp_path)
 
 
 def flip_last_byte(path):

@@ -99,8 +99,21 @@ def opened(path: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
+def check_replaceable(folder: Path, source: str) -> None:
+    """Only the demo, or an earlier data set of the same source, makes way. Anything else may have cost hours."""
+    for stranger in (path for path in folder.glob("*") if not DATASET_FILE.fullmatch(path.name)):
+        raise DataError(f"{stranger} is not part of a data set, and would be lost. Move it, or change --out.")
+    if any(folder.glob("fineweb_*.bin")):
+        try:
+            earlier = json.loads((folder / "manifest.json").read_bytes())["source"]
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            earlier = "unknown"
+        if earlier not in (source, "demo"):
+            raise DataError(f"{folder} holds a data set of another source ({earlier}). Delete it, or change --out.")
+
+
 @contextlib.contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
+def replacing(folder: Path, source: str) -> Iterator[Path]:
     """An empty folder to fill, which takes the place of `folder` only if the block succeeds."""
     folder = folder.resolve()  # it may be a link to a larger disk
     staging, previous = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "previous"))
@@ -114,8 +127,7 @@ def replacing(folder: Path) -> Iterator[Path]:
             ) from None
         if previous.exists() and not folder.exists():  # killed between the two renames below
             previous.rename(folder)
-        for stranger in (path for path in folder.glob("*") if not DATASET_FILE.fullmatch(path.name)):
-            raise DataError(f"{stranger} is not part of a data set, and would be lost. Move it, or change --out.")
+        check_replaceable(folder, source)
         for leftover in (staging, previous):
             shutil.rmtree(leftover, ignore_errors=True)
         staging.mkdir()

@@ -89,7 +89,7 @@ def download_dataset(name: str, out: Path, tokenizers: Path, train_shards: int |
     hosted, folder = HOSTED[name], out / "datasets" / HOSTED[name].folder
     tokenizer = Tokenizer(download_tokenizer(name, out, tokenizers).read_bytes(), hosted.tokenizer)
     listing = list_folder(hosted, f"datasets/datasets/{hosted.folder}")
-    with replacing(folder) as staging:
+    with replacing(folder, hosted.repository) as staging:
         totals = {"train": 0, "val": 0, "val_bytes": 0}
         for shard in choose_shards(hosted, listing, train_shards, tokenizer.uses_caseops):
             source = fetch(hosted, listing[shard], out / "downloads" / name)
