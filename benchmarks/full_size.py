@@ -25,7 +25,9 @@ def entropy_bytes(codes: np.ndarray) -> float:
 def packing_figures(checkpoint: tg.Checkpoint) -> dict[str, float]:
     # After one step some matrices are still nearly all zero. Gaussian ones are the coder's worst case.
     generator = torch.Generator().manual_seed(0)
-    matrices = {name: weight for name, weight in checkpoint.weights.items() if tg.is_layer_matrix(name)}
+    matrices = {
+        name: weight for name, weight in checkpoint.weights.items() if tg.hessian_name(name) in checkpoint.hessians
+    }
     gaussian = {name: 0.05 * torch.randn(weight.shape, generator=generator) for name, weight in matrices.items()}
     checkpoint = dataclasses.replace(checkpoint, weights=checkpoint.weights | gaussian)
     times = [time.perf_counter()]

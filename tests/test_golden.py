@@ -138,7 +138,7 @@ def test_caseops_transform():
     for case in CASES:
         assert caseops.encode(case["text"]) == case["transformed"], case["name"]
         assert caseops.decode(case["transformed"]) == case["text"], case["name"]
-        assert caseops.original_bytes(case["transformed"]).sum() == case["utf8_length"], case["name"]
+        assert caseops.original_bytes(case["transformed"].encode()).sum() == case["utf8_length"], case["name"]
 
 
 def test_caseops_tokens_and_sidecars(official_tokenizer):

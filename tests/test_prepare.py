@@ -76,7 +76,7 @@ def test_caseops_round_trips_any_text(escape_space_mark):
     for text in random_texts(3000):
         encoded = caseops.encode(text, escape_space_mark)
         assert caseops.decode(encoded) == text
-        assert caseops.original_bytes(encoded).sum() == len(text.encode())
+        assert caseops.original_bytes(encoded.encode()).sum() == len(text.encode())
 
 
 @pytest.mark.parametrize("fuse_spaces", [False, True])

@@ -10,12 +10,14 @@ SPACE_MARK = "\u2581"  # SentencePiece spells a space with it, so a literal one 
 SPACE_MARK_ALIAS = "_"  # after ESC
 
 # From a word's first capital to its end. The empty group matches when that capital is not the word's first letter.
-FROM_FIRST_CAPITAL = re.compile("[A-Z]((?<=[a-z].))?[A-Za-z]*")
+FROM_FIRST_CAPITAL = re.compile("([A-Z](?:((?<=[a-z].))|)[A-Za-z]*)")
+ESCAPED = re.compile(f"{ESC}(?:{SPACE_MARK_ALIAS}|...)".encode())  # a marker has three bytes
 OPERATION = re.compile(f"{ESC}(.)|[{TITLE}{CAPNEXT}]([a-z])|{ALLCAPS}([a-z]+)")
 
 
 @functools.lru_cache(1 << 16)
-def mark_capitals(letters: str, inside_word: bool) -> str:
+def mark_capitals(letters: str, before: str | None) -> str:
+    inside_word = before is not None
     if not inside_word and len(letters) > 1 and letters.isupper():
         return ALLCAPS + letters.lower()
     return ((CAPNEXT if inside_word else TITLE) + letters[0] + re.sub("(?=[A-Z])", CAPNEXT, letters[1:])).lower()
@@ -27,7 +29,10 @@ def encode(text: str, escape_space_mark: bool = False) -> str:
         text = text.replace(marker, ESC + marker)
     if escape_space_mark:
         text = text.replace(SPACE_MARK, ESC + SPACE_MARK_ALIAS)
-    return FROM_FIRST_CAPITAL.sub(lambda match: mark_capitals(match[0], match[1] is not None), text)
+    parts = FROM_FIRST_CAPITAL.split(text)  # other text, letters, the empty group, ...; quicker than a callback
+    parts[1::3] = map(mark_capitals, parts[1::3], parts[2::3])
+    del parts[2::3]
+    return "".join(parts)
 
 
 def decode(text: str) -> str:
@@ -41,11 +46,10 @@ def decode(text: str) -> str:
     return OPERATION.sub(undo, text)
 
 
-def original_bytes(encoded: str) -> np.ndarray:
-    """For each character of encoded text, the UTF-8 bytes of the original that it stands for."""
-    points = np.frombuffer(encoded.encode("utf-32-le"), "<u4")
-    sizes = 1 + (points >= 0x80).view(np.int8) + (points >= 0x800) + (points >= 0x10000)
-    sizes[(points >= ord(TITLE)) & (points <= ord(ESC))] = 0
-    for escape in re.finditer(ESC + ".", encoded):
-        sizes[escape.end() - 1] = 3
-    return sizes
+def original_bytes(encoded: bytes) -> np.ndarray:
+    """For each UTF-8 byte of encoded text, the bytes of the original that it stands for."""
+    # 0xFE and 0xFF never occur in UTF-8, so they can stand for "counts 3" and "counts nothing".
+    encoded = ESCAPED.sub(lambda match: b"\xfe".rjust(len(match[0]), b"\xff"), encoded)
+    for marker in (TITLE, ALLCAPS, CAPNEXT):
+        encoded = encoded.replace(marker.encode(), b"\xff\xff\xff")
+    return np.frombuffer(encoded.translate(b"\1" * 0xFE + b"\3\0"), np.uint8)

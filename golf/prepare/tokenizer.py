@@ -81,6 +81,12 @@ class Tokenizer:
         if not processor.is_byte(processor.piece_to_id("<0x00>")):
             raise DataError(f"{name} has no byte fallback, so unknown text would be scored as one cheap token.")
         self.uses_caseops = not any(processor.is_unknown(processor.piece_to_id(marker)) for marker in caseops.MARKERS)
+        ids = range(self.vocab_size)
+        self.piece_sizes = np.array(
+            [1 if processor.is_byte(i) else len(processor.id_to_piece(i).encode()) for i in ids]
+        )
+        self.piece_sizes[BOS] = 0
+        self.dummy_prefix: bytes = processor.normalize(b"a").removesuffix(b"a")
         probe = " a  \t\r\n\x01\u2122e\u0301 "
         self.lossless: bool = self.uses_caseops and processor.decode(processor.encode(probe)) == probe
 
@@ -99,17 +105,21 @@ class Tokenizer:
         if not self.uses_caseops:  # the contest counts such tokens by their pieces, without a sidecar
             tokens = self.encode_training(text).tokens
             return Encoded(tokens, None, self.decode(tokens) == text)
-        transformed = self.transform(text)
-        found = self.processor.encode(transformed, return_type="offset_mapping")
-        bounds = [begin for begin, _ in found["offsets"][:1]] + [end for _, end in found["offsets"]]
-        sizes = np.diff(np.append(0, caseops.original_bytes(transformed).cumsum())[bounds])
+        transformed = self.transform(text).encode()
+        tokens = with_first(BOS, self.processor.encode(transformed, return_type="numpy"))
+        # The pieces spell the normalised text, and the normaliser says where each of its bytes came from.
+        normalised, origins = self.processor.normalize(transformed, with_offsets=True)
+        ends = [origins[end] for end in self.piece_sizes[tokens].cumsum().tolist()] if normalised else [0]
+        original = np.zeros(len(transformed) + 1, np.int32)
+        np.cumsum(caseops.original_bytes(transformed), dtype=np.int32, out=original[1:])
+        sizes = np.diff(original[ends])
         if sizes.max(initial=0) > np.iinfo(np.uint16).max:
             raise DataError(f"In the document that starts {text[:40]!r}, one token swallows over 65,535 bytes of text.")
-        round_trips = self.processor.decode(found["ids"]) == transformed
-        return Encoded(with_first(BOS, found["ids"]), with_first(0, sizes), round_trips)
+        decoded = normalised.removeprefix(self.dummy_prefix).replace(caseops.SPACE_MARK.encode(), b" ")
+        return Encoded(tokens, with_first(0, sizes), decoded == transformed)
 
 
-def with_first(first: int, rest: np.ndarray | list[int]) -> np.ndarray:
+def with_first(first: int, rest: np.ndarray) -> np.ndarray:
     values = np.empty(1 + len(rest), "<u2")
     values[0], values[1:] = first, rest
     return values
