@@ -2107,6 +2107,7 @@ class Job:
     dataset: Dataset
     split: Split
     folder: Path
+    card: Card | None  # of either file
     checkpoint: Checkpoint | None  # given by EXPORT_CHECKPOINT
     artifact: bytes | None  # given by EVAL_ARTIFACT
     leaked_documents: int | None  # None when nothing is trained
@@ -2192,7 +2193,7 @@ def check_job(environ: Mapping[str, str], device: torch.device) -> Job:
             runtime.log(f"no_effect:{name}")
         elif name in requested and requested[name] != final[name]:
             runtime.log(f"no_effect:{name} (the file was made with {final[name]})")
-    return Job(settings, runtime, dataset, split, Path(run.artifact_dir), checkpoint, artifact, leaked)
+    return Job(settings, runtime, dataset, split, Path(run.artifact_dir), card, checkpoint, artifact, leaked)
 
 
 def describe_data(job: Job) -> dict[str, Any]:
@@ -2209,11 +2210,11 @@ def describe_data(job: Job) -> dict[str, Any]:
     }
 
 
-def build_artifact(job: Job) -> tuple[bytes, Card, dict[str, Any]]:
-    """Train and export, as far as that is still to do. Return the artifact, its card and these stages' figures."""
+def build_artifact(job: Job) -> tuple[bytes, dict[str, Any]]:
+    """Train and export, as far as that is still to do. Return the artifact and these stages' figures."""
     settings, runtime = job.settings, job.runtime
-    if job.artifact:
-        return job.artifact, unpack_artifact(job.artifact)[0], dict.fromkeys(("prequant_bpb", "train_seconds"))
+    if job.artifact and job.card:
+        return job.artifact, {"prequant_bpb": None, "steps": job.card.steps, "train_seconds": None}
     validate = functools.partial(plain_score, split=job.split, settings=settings, runtime=runtime)
     checkpoint = job.checkpoint or train_model(settings, job.dataset, runtime, validate)
     if not job.checkpoint:
@@ -2232,12 +2233,17 @@ def build_artifact(job: Job) -> tuple[bytes, Card, dict[str, Any]]:
         runtime.log(f"gptq_time:{solved - started:.1f}s pack_time:{time.perf_counter() - solved:.1f}s")
         return artifact
 
-    return on_rank_zero(export), card, {"prequant_bpb": prequant.bpb, "train_seconds": checkpoint.train_seconds}
+    figures = {"prequant_bpb": prequant.bpb, "steps": card.steps, "train_seconds": checkpoint.train_seconds}
+    return on_rank_zero(export), figures
 
 
 def broken_limits(result: Mapping[str, Any], cap: int) -> list[str]:
     limits = {"artifact_bytes": cap, "train_seconds": CONTEST_SECONDS, "eval_seconds": CONTEST_SECONDS}
-    return [f"{name}:{result[name]} limit:{limit}" for name, limit in limits.items() if (result[name] or 0) > limit]
+    return [
+        f"{name}:{round(result[name], 3)} limit:{limit}"
+        for name, limit in limits.items()
+        if (result[name] or 0) > limit
+    ]
 
 
 def write_results(result: dict[str, Any], job: Job) -> None:
@@ -2268,7 +2274,7 @@ def run_job(job: Job) -> dict[str, Any]:
     for facts in (software | {"score_dtype": runtime.score_dtype}, data, settings.variables()):
         log(" ".join(f"{name}:{value}" for name, value in facts.items()))
 
-    artifact, card, figures = build_artifact(job)
+    artifact, figures = build_artifact(job)
     on_rank_zero(lambda: write_whole(job.folder / "model.golf", artifact))
     on_rank_zero(lambda: write_whole(job.folder / "train_gpt.packed.py", code))
     size = len(artifact) + len(code)
@@ -2276,20 +2282,30 @@ def run_job(job: Job) -> dict[str, Any]:
     scores, quantized, eval_seconds = evaluate_artifact(artifact, job.dataset, settings, runtime)
     result = {
         "format": RESULT_FORMAT,
-        **{"val_bpb": scores[headline].bpb, "val_loss": scores[headline].loss, "scorer": headline},
+        "val_bpb": scores[headline].bpb,
+        "val_loss": scores[headline].loss,
+        "scorer": headline,
         "scorers": {name: {"bpb": score.bpb, "nats": score.nats} for name, score in scores.items()},
-        **{"quantized_bpb": quantized.bpb, **figures, "eval_seconds": eval_seconds},
-        **{"total_seconds": time.perf_counter() - started, "steps": card.steps},
-        **{"model_bytes": len(artifact), "code_bytes": len(code), "artifact_bytes": size},
-        **{"code_sha256": sha256(code), "artifact_sha256": sha256(artifact), **data},
-        **{"hardware": hardware, "software": software, "settings": settings.variables()},
+        "quantized_bpb": quantized.bpb,
+        **figures,
+        "eval_seconds": eval_seconds,
+        "total_seconds": time.perf_counter() - started,
+        "model_bytes": len(artifact),
+        "code_bytes": len(code),
+        "artifact_bytes": size,
+        "code_sha256": sha256(code),
+        "artifact_sha256": sha256(artifact),
+        **data,
+        "hardware": hardware,
+        "software": software,
+        "settings": settings.variables(),
     }
     broken = broken_limits(result, cap)
     result["within_limits"] = not broken
     on_rank_zero(lambda: write_results(result, job))
     for limit in broken:
         log(f"over_limit {limit}")
-    times = " ".join(f"{name}:{result[name] or 0:.1f}" for name in ("train_seconds", "eval_seconds", "total_seconds"))
+    times = " ".join(f"{name}:{value:.1f}" for name, value in result.items() if name.endswith("_seconds") and value)
     label = "final" if job.split.whole else "final_subset"
     log(f"{label} scorer:{headline} {scores[headline]} artifact_bytes:{size} {times} files:{job.folder}")
     if size > cap:
