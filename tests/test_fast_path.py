@@ -12,6 +12,7 @@ import torch
 from support import ROOT, cpu_runtime, finished_run, launch, patched_script, random_model, settings_for, split_of
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 import train_gpt as tg
 
@@ -30,7 +31,8 @@ def graphs(monkeypatch):
 
     torch.compiler.reset()
     tg.compiler_failure.cache_clear()
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=aot_autograd(fw_compiler=record)))
+    backend = aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)  # as Inductor does
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     yield traced
     tg.compiler_failure.cache_clear()
 
