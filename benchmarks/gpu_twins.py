@@ -99,6 +99,7 @@ def check_ttt(settings: tg.Settings, device: torch.device) -> Distances:
     phrase = tg.synthetic_tokens(20, settings.model.vocab_size, 20)[1:]
     tokens = np.concatenate([np.append(tg.BOS, np.resize(phrase, size)) for size in (6 * chunk, 3 * chunk + 5, 9)])
     split, weights = tg.Split(tokens.astype(np.uint16), np.ones(len(tokens) - 1)), live_weights(settings)
+    settings = dataclasses.replace(settings, run=dataclasses.replace(settings.run, memory_gb=10))  # beside check_step
     scores, gains = [], []
     for plain in (False, True):
         runtime = runtime_with(settings, device, plain)
