@@ -289,7 +289,7 @@ FIXED = {
     **dict.fromkeys(("WITHIN_BOOST", "WORD_BOOST", "AGREE_ADD_BOOST", "EVAL_STRIDE"), False),
 }
 OUR_PREFIXES = ("TTT_", "PHASED_TTT_", "MUON_", "GPTQ_", "LQER_", "NGRAM_", "PPM_", "WARMDOWN_")
-OTHER_PROGRAMS_VARIABLES = ("NUM_THREADS", "SPEED", "RESET")  # close to ours in spelling only
+OTHER_PROGRAMS_VARIABLES = ("NUM_THREADS", "MEMORY_MB", "SPEED", "RESET")  # close to ours in spelling only
 TRUTH = {
     **dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True),
     **dict.fromkeys(("0", "false", "f", "no", "n", "off"), False),
