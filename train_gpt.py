@@ -449,11 +449,8 @@ class Runtime:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(device)
             torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape, and TTT has hundreds
-        elif platform.libc_ver()[0] == "glibc":
-            # Keep freed memory. Otherwise every large tensor gets fresh pages, whose faults cost more than its sums.
-            trim_threshold, most_mappings = -1, -4
-            ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-            ctypes.CDLL(None).mallopt(most_mappings, 0)
+        else:
+            keep_freed_memory()
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             patience = datetime.timedelta(days=1)  # the others wait while rank 0 exports
             if device.type == "cuda":
@@ -556,6 +553,14 @@ class Runtime:
         store = dist.distributed_c10d._get_default_store()
         while (job := store.add(f"queue{self.queues_made}", 1) - 1) < jobs:
             yield job
+
+
+def keep_freed_memory() -> None:
+    """Otherwise glibc gives every large tensor fresh pages, whose faults cost more than the work done on it."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, most_mappings = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(most_mappings, 0)
 
 
 def importable(module: str) -> bool:
@@ -1450,8 +1455,8 @@ class Trainer:
             for name, weight in weights.items()
             if name == "embedding" or (is_layer_matrix(name) and hessian_name(name) == name)
         }
-        prefixes = [f"layers.{index}." for index in visits]
-        taps = [Taps(hessians={name.removeprefix(p): total for name, total in hessians.items()}) for p in prefixes]
+        inputs = [name for name in LAYER_MATRICES if f"layers.0.{name}" in hessians]
+        taps = [Taps(hessians={name: hessians[f"layers.{index}.{name}"] for name in inputs}) for index in visits]
         unpadded = dataclasses.replace(self.rows, padded=False)
         batches, done = training_batches(shards, first_step, unpadded, train, self.runtime), 0
         with self.runtime.tensor_core_float32():

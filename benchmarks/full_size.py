@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import lzma
 import tempfile
 import time
 from pathlib import Path
@@ -43,14 +42,12 @@ def packing_figures(checkpoint: tg.Checkpoint) -> dict[str, float]:
     codes = {name: array for name, array in arrays.items() if array.dtype == np.int8}
     entropy = sum(map(entropy_bytes, codes.values()))
     codes_alone = tg.pack_artifact(checkpoint.card, codes | {"none": np.zeros(0, np.float16)})
-    xz_bytes = len(lzma.compress(b"".join(array.tobytes() for array in codes.values()), preset=1))
     return {
         **dict(zip(("gptq_seconds", "pack_seconds", "unpack_seconds"), np.diff(times).tolist(), strict=True)),
         "model_bytes": len(artifact),
         "codes_entropy_bytes": round(entropy),
         "codes_and_tables_over_entropy": len(codes_alone) / entropy,
         "whole_file_over_entropy": len(artifact) / entropy,
-        "xz_preset_1_over_entropy": xz_bytes / entropy,
     }
 
 

@@ -127,6 +127,14 @@ def random_model(settings, seed=0):
     return model
 
 
+def trainer_with(settings, weights):
+    trainer = tg.Trainer(settings, cpu_runtime(settings))
+    trainer.model.load_state_dict(weights)
+    for bank in trainer.optimizer.banks:
+        bank.shard.copy_(bank.weights)
+    return trainer
+
+
 def split_of(tokens):
     return tg.Split(np.asarray(tokens, np.uint16), np.ones(len(tokens) - 1, np.uint16))
 

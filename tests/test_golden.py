@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from support import GOLDEN, cpu_runtime, packed_row, settings_for, split_of
+from support import GOLDEN, cpu_runtime, packed_row, settings_for, split_of, trainer_with
 
 import train_gpt as tg
 from golf.prepare import caseops
@@ -27,13 +27,8 @@ WEIGHTS = tensors(MODEL, "weight.")
 BATCH = np.append(MODEL["input_ids"], MODEL["target_ids"][-1])
 
 
-def golden_trainer(dtype="float32"):
-    settings = settings_for(**TOY, DTYPE=dtype)
-    trainer = tg.Trainer(settings, cpu_runtime(settings))
-    trainer.model.load_state_dict(WEIGHTS)
-    for bank in trainer.optimizer.banks:
-        bank.shard.copy_(bank.weights)
-    return trainer
+def golden_trainer():
+    return trainer_with(settings_for(**TOY, DTYPE="float32"), WEIGHTS)
 
 
 def logits(ids, layout, looped=True):

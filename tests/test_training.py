@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import cpu_runtime, packed_row, random_model, run_here, settings_for
+from support import packed_row, random_model, run_here, settings_for, trainer_with
 
 import train_gpt as tg
 
@@ -17,11 +17,7 @@ def random_stream(size, seed=0, bos_share=0.05):
 
 def make_trainer(**variables):
     settings = settings_for(**{"VOCAB_SIZE": VOCAB, "TRAIN_BATCH_TOKENS": 512, "MICRO_BATCHES": 2} | variables)
-    trainer = tg.Trainer(settings, cpu_runtime(settings))
-    trainer.model.load_state_dict(random_model(settings).state_dict())
-    for bank in trainer.optimizer.banks:
-        bank.shard.copy_(bank.weights)
-    return trainer
+    return trainer_with(settings, random_model(settings).state_dict())
 
 
 def step_gradient(trainer, stream):
