@@ -9,7 +9,7 @@ Contents, in the order of the pipeline:
      6. Training       the schedule, the step, calibration
      7. Quantisation   GPTQ and LQER
      8. Artifact       checkpoint, entropy-coded model, counted code
-     9. Scorers        strict-prefix hints, tilt and Hedge
+     9. Scorers        count tables, tilt and Hedge, the n-gram cache, PPM
     10. Evaluation     the one scoring loop, with per-document test-time training (TTT)
     11. GPU fast paths flash attention
     12. Main
@@ -51,7 +51,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import constriction
 import numba
@@ -212,16 +212,21 @@ class ExportSettings:
 @dataclass(frozen=True)
 class ScoreSettings:
     scorer: str = setting(
-        "auto", "Headline scorer; auto is the last one enabled", choices=("auto", "control", "tilt", "hedge")
+        "auto",
+        "Headline scorer; auto is the last one enabled",
+        choices=("auto", "control", "tilt", "hedge", "cache", "ppm"),
     )
     eval_seq_len: int = setting(2560, "Without TTT, documents are cut every N tokens", low=1, high=MAX_CONTEXT)
+    eval_stride: int = setting(0, "Without TTT, slide the window by N tokens instead of cutting; 0 is off")
     ttt_enabled: bool = setting(True, "Adapt to each document after scoring each chunk of it")
-    ttt_chunk_size: int = setting(48, "Targets scored between two updates", low=1)
+    ttt_chunk_size: int = setting(48, "Targets scored between two updates, at first", low=1)
+    ttt_chunk_growth: float = setting(0.0, "Later chunks grow to this share of their position in the document")
+    ttt_max_chunk: int = setting(256, "Chunks stop growing at this size", low=1)
     ttt_eval_seq_len: int = setting(2560, "Tokens that the model reads for a chunk", low=1, high=MAX_CONTEXT)
     ttt_batch_size: int = setting(32, "Most documents scored side by side", low=1)
     ttt_lora_rank: int = setting(80, "Rank of the adapters", low=1)
     ttt_lora_alpha: float = setting(144.0, "An adapter's output is multiplied by alpha over rank")
-    ttt_lora_lr: float = setting(7.5e-5, "AdamW rate of the adapters")
+    ttt_lora_lr: float = setting(7.5e-5, "AdamW rate of the adapters; it grows as the root of the chunk")
     ttt_beta2: float = setting(0.99, "Second AdamW beta of the adapters; the first is 0", high=0.999999)
     ttt_weight_decay: float = setting(0.5, "Weight decay of the adapters")
     ttt_q_lora: bool = setting(False, "Adapt the queries")
@@ -229,18 +234,64 @@ class ScoreSettings:
     ttt_v_lora: bool = setting(False, "Adapt the values")
     ttt_o_lora: bool = setting(True, "Adapt the attention output")
     ttt_mlp_lora: bool = setting(True, "Adapt the MLP output")
+    phased_ttt_prefix_docs: int = setting(0, "With TTT, all weights also learn from the first N documents; 0 is off")
+    phased_ttt_num_phases: int = setting(3, "Those documents are scored in N parts, with SGD after each", 1, 1000)
+    ttt_warm_start_a: bool = setting(False, "After a phase, documents start from the A that its last one ended with")
     ngram_tilt_enabled: bool = setting(True, "Also total the scorers tilt and hedge")
     token_order: int = setting(16, "A hint's context is the last N - 1 tokens", low=2, high=256)
     token_threshold: float = setting(0.8, "Least share of a context's followers that makes a hint", high=1)
     token_boost: float = setting(2.625, "Nats added to a hint's logit", high=30)
+    within_tau: float = setting(0.45, "Least share for a hint from the tokens of the word so far", high=1)
+    within_boost: float = setting(0.0, "Boost of such a hint; 0 is off", high=30)
+    word_order: int = setting(4, "A word hint's context is the last N - 2 words and the word so far", low=2, high=64)
+    word_tau: float = setting(0.65, "Least share for a word hint", high=1)
+    word_boost: float = setting(0.0, "Boost of a word hint; 0 is off", high=30)
+    agree_add_boost: float = setting(0.5, "Added to the boost when two sources give the same hint", high=30)
+    ngram_cache: bool = setting(False, "Also total the scorer cache")
+    ngram_min_order: int = setting(2, "The cache's shortest n-grams", low=2, high=64)
+    ngram_order: int = setting(11, "The cache's longest n-grams", low=2, high=64)
+    ngram_entropy: bool = setting(True, "The cache's weight follows the model's entropy and the order")
+    ngram_alpha: float = setting(0.4, "The cache's weight otherwise", high=0.999)
+    ngram_ent_base: float = setting(0.05, "The cache's weight at low entropy")
+    ngram_ent_range: float = setting(0.55, "What high entropy adds to it")
+    ngram_learnt_weight: bool = setting(True, "Learn how much of that weight to use, down to none")
+    hedge_enabled: bool = setting(False, "Mix the cache's result with the model again, by Hedge")
+    hedge_beta: float = setting(2.0, "Rate of that Hedge")
+    ppm_enabled: bool = setting(False, "Also total the scorer ppm")
+    ppm_order: int = setting(5, "Bytes in PPM's longest context", high=8)
+    ppm_conf_threshold: float = setting(0.9, "PPM is confident when its top probability reaches this", high=1)
+    ppm_lambda_lo: float = setting(0.05, "The model's weight when PPM is confident", high=1)
+    ppm_lambda_hi: float = setting(0.9, "The model's weight otherwise", high=1)
+    ppm_learnt_weight: bool = setting(True, "Learn how much of PPM's weight to use, down to none")
+    ppm_subset_tokens: int = setting(0, "PPM scores only the first N targets, and is never the headline; 0 is all")
 
     @property
     def scorers(self) -> tuple[str, ...]:
-        return ("control", "tilt", "hedge") if self.ngram_tilt_enabled else ("control",)
+        return ("control", *(name for name, switch in SCORER_SWITCHES.items() if getattr(self, switch)))
+
+    @property
+    def headlines(self) -> tuple[str, ...]:
+        return tuple(name for name in self.scorers if not (name == "ppm" and self.ppm_subset_tokens))
 
     @property
     def headline(self) -> str:
-        return self.scorers[-1] if self.scorer == "auto" else self.scorer
+        return self.headlines[-1] if self.scorer == "auto" else self.scorer
+
+    @property
+    def reads_spellings(self) -> bool:
+        return self.ppm_enabled or (self.ngram_tilt_enabled and bool(self.within_boost or self.word_boost))
+
+    def plain(self) -> ScoreSettings:
+        switches: dict[str, Any] = dict.fromkeys(SCORER_SWITCHES.values(), False)
+        return dataclasses.replace(self, scorer="auto", ttt_enabled=False, eval_stride=0, **switches)
+
+
+SCORER_SWITCHES = {
+    "tilt": "ngram_tilt_enabled",
+    "hedge": "ngram_tilt_enabled",
+    "cache": "ngram_cache",
+    "ppm": "ppm_enabled",
+}
 
 
 @dataclass(frozen=True)
@@ -280,14 +331,15 @@ PRESETS = {
         TTT_LORA_RANK=4 TTT_LORA_ALPHA=7.2 TTT_LORA_LR=1e-3""",
 }
 
-# Other entries' variables, with the one value that describes what we do. None: the data decides.
+# Other entries' variables, with the one value that describes what we do. None: any value will do.
 FIXED = {
-    "CASEOPS_ENABLED": None,
+    **dict.fromkeys(("CASEOPS_ENABLED", "NGRAM_BUCKETS"), None),
     **dict.fromkeys(("FUSED_CE_ENABLED", "LQER_ASYM_ENABLED", "TIE_EMBEDDINGS"), True),
     **dict.fromkeys(("BIGRAM_VOCAB_SIZE", "GRADQUANT_ENABLED", "GATED_ATTENTION", "VE_DIM", "SWA_ENABLED"), False),
-    **dict.fromkeys(("NGRAM_CACHE", "HEDGE_ENABLED", "PPM_ENABLED", "TTT_BETA1", "TTT_WARM_START_A"), False),
-    **dict.fromkeys(("WITHIN_BOOST", "WORD_BOOST", "AGREE_ADD_BOOST", "EVAL_STRIDE"), False),
+    "TTT_BETA1": False,
 }
+# Stored files that lack a setting were made before it existed, when the entry behaved as these values say.
+BEFORE_DECLARED = {"TTT_CHUNK_GROWTH": 0.0}
 OUR_PREFIXES = ("TTT_", "PHASED_TTT_", "MUON_", "GPTQ_", "LQER_", "NGRAM_", "PPM_", "WARMDOWN_")
 OTHER_PROGRAMS_VARIABLES = ("NUM_THREADS", "MEMORY_MB", "SPEED", "RESET")  # close to ours in spelling only
 TRUTH = {
@@ -384,7 +436,11 @@ def check_together(settings: Settings) -> None:
         "TRAIN_BATCH_TOKENS must be a multiple of MICRO_BATCHES": train.train_batch_tokens % train.micro_batches == 0,
         "GPTQ_RESERVE_SECONDS must be below MAX_WALLCLOCK_SECONDS": train.gptq_reserve_seconds < budget or not budget,
         "TTT_CHUNK_SIZE must be at most TTT_EVAL_SEQ_LEN": score.ttt_chunk_size <= score.ttt_eval_seq_len,
-        "this SCORER needs NGRAM_TILT_ENABLED to be 1": score.headline in score.scorers,
+        "EVAL_STRIDE must be at most EVAL_SEQ_LEN": score.eval_stride <= score.eval_seq_len,
+        "NGRAM_MIN_ORDER must be at most NGRAM_ORDER": score.ngram_min_order <= score.ngram_order,
+        "NGRAM_ENT_BASE plus NGRAM_ENT_RANGE must be below 1": score.ngram_ent_base + score.ngram_ent_range < 1,
+        f"this SCORER needs {SCORER_SWITCHES.get(score.headline, '').upper()} on": score.headline in score.scorers,
+        "with PPM_SUBSET_TOKENS, SCORER cannot be ppm": score.headline in score.headlines,
     }
     values = settings.variables()
     for rule, holds in rules.items():
@@ -494,6 +550,14 @@ class Runtime:
         """Copy to the device without making the host wait."""
         tensor = torch.from_numpy(array)
         return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+
+    def share(self, ids: np.ndarray | None) -> Tensor:
+        """Rank 0's uint16 array [rows, columns] on every rank's device, with the same bits in int16."""
+        shape = gather(None if ids is None else ids.shape)[0] or ()
+        tensor = self.upload(np.zeros(shape, np.int16) if ids is None else np.ascontiguousarray(ids).view(np.int16))
+        if self.world > 1 and tensor.numel():
+            dist.broadcast(tensor.view(torch.uint8), 0)  # no backend takes int16
+        return tensor
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -706,6 +770,17 @@ class Dataset:
             if len(shards[name]) != facts["tokens"] or not intact:
                 raise UserError(f"{self.folder / name} differs from the manifest. Prepare or download the data again.")
         return list(shards.values())
+
+    def spellings(self) -> list[bytes]:
+        """Each token's bytes, for the scorers that look inside tokens. They play no part in BPB's byte count."""
+
+        def spell(tokenizer: Any, token: int) -> bytes:
+            piece = tokenizer.id_to_piece(token)
+            if tokenizer.is_control(token) or tokenizer.is_unknown(token):
+                return b""
+            return bytes.fromhex(piece[3:5]) if tokenizer.is_byte(token) else piece.replace("▁", " ").encode()
+
+        return [spell(self.tokenizer, token) for token in range(self.tokenizer.vocab_size())] if self.tokenizer else []
 
 
 def find_shard_folder(data_path: Path) -> Path:
@@ -929,6 +1004,10 @@ class RowShape:
         positions = np.arange(len(ids)) - np.repeat(offsets[:-1], np.diff(offsets))
         return ids[None], targets[None], positions[None], offsets.astype(np.int32)
 
+    def upload(self, arrays: tuple[np.ndarray, ...], runtime: Runtime) -> Row:
+        ids, targets, positions, offsets = map(runtime.upload, arrays)
+        return Row(ids, targets, Layout(positions, offsets, self.longest))
+
 
 def read_wrapping(shards: Sequence[np.ndarray], start: int, count: int) -> np.ndarray:
     """Tokens of the endless stream that the shards make when read in order, over and over."""
@@ -951,15 +1030,11 @@ def training_batches(
         mine = range(step * train.micro_batches, (step + 1) * train.micro_batches)[runtime.rank :: runtime.world]
         return [shape.pack(read_wrapping(shards, index * size, size + 1)) for index in mine]
 
-    def upload(arrays: tuple[np.ndarray, ...]) -> Row:
-        ids, targets, positions, offsets = map(runtime.upload, arrays)
-        return Row(ids, targets, Layout(positions, offsets, shape.longest))
-
     with ThreadPoolExecutor(1) as reader:
         pending = reader.submit(read, first_step)
         for step in itertools.count(first_step + 1):
             ready, pending = pending.result(), reader.submit(read, step)
-            yield [list(map(upload, rows)) for rows in ready]
+            yield [[shape.upload(arrays, runtime) for arrays in rows] for rows in ready]
 
 
 # ======================================================================================================================
@@ -1740,103 +1815,511 @@ def pack_script(source: str) -> bytes:
 # 9. Scorers
 # ======================================================================================================================
 
-NO_HINT = -1
-HEDGE_BOOST_FACTORS, HEDGE_RATE = np.array([0.5, 0.75, 1.0, 1.25, 1.5]), 0.35
+Facts = dict[str, np.ndarray]  # what a scorer's tables said, with a row for each position
+REPLAY_BLOCK = 1 << 18  # positions
+LEARNT_SCALES = np.append(0, 0.5 ** np.arange(7.0))  # the multiples of a fixed weight that a learnt one chooses from
+FOLLOWERS = np.dtype(
+    [("key", "u8")]
+    + [(name, "i4") for name in ("seen", "top_count", "latest_count", "last_at")]
+    + [(name, "u2") for name in ("top", "latest", "run", "distinct")]  # run: times in a row that `latest` followed
+)
+PAIR = np.dtype([("key", "u8"), ("count", "i4")])
+
+
+class Block(NamedTuple):
+    """The next n positions of the stream. Evaluation gives each its true target; a proof asks one about all V."""
+
+    tokens: np.ndarray  # the stream up to the last position's input
+    targets: np.ndarray  # [n, alternatives]
+    advance: bool = True  # the targets are the true ones: learn from each, after scoring it
+
+    @property
+    def begin(self) -> int:
+        return len(self.tokens) - len(self.targets)
+
+    def in_document(self) -> np.ndarray:
+        """[n]: each position's distance from the BOS that starts its document."""
+        return distances_from_bos(self.tokens, self.begin)
 
 
 @numba.njit(nogil=True)
-def first_occurrences(tokens: np.ndarray, length: int, table: np.ndarray) -> np.ndarray:
-    """For the `length` tokens that end at each position, where they first ended. Exact: a hash only finds the slot.
+def distances_from_bos(tokens: np.ndarray, begin: int) -> np.ndarray:
+    distances, start = np.empty(len(tokens) - begin, np.int32), begin
+    while start and tokens[start] != BOS:
+        start -= 1
+    for at in range(begin, len(tokens)):
+        start = at if tokens[at] == BOS else start
+        distances[at - begin] = at - start
+    return distances
 
-    `table` is zeroed scratch space, of a power of two in size. A slot holds 32 bits of hash and the position plus 1.
+
+@numba.njit(nogil=True)
+def extend_key(key: np.uint64, value: int) -> np.uint64:
+    """A context's 64-bit key, from that of the context one item shorter. Key 0 stands for no context."""
+    mixed = (np.uint64(key) ^ np.uint64(value + 1)) * HASH_MULTIPLIER
+    return (mixed ^ (mixed >> np.uint64(29))) * HASH_MULTIPLIER
+
+
+@numba.njit(nogil=True)
+def ngram_keys(tokens: np.ndarray, begin: int, length: int) -> np.ndarray:
+    """For each position from `begin` on, the key of the `length` tokens that end there."""
+    keys, first = np.zeros(len(tokens) - begin, np.uint64), max(begin, length - 1)
+    for start in range(first, len(tokens), 4096):  # a stretch that stays in the cache
+        part = keys[start - begin : start - begin + 4096]
+        for back in range(length):
+            earlier = tokens[start - back :]
+            for i in range(len(part)):
+                part[i] = extend_key(part[i], earlier[i])
+    return keys
+
+
+@numba.njit(nogil=True)
+def word_keys(tokens: np.ndarray, begin: int, words: int, letters: np.ndarray, starts_word: np.ndarray) -> np.ndarray:
+    """Keys of the last `words` finished words, lowered and without edge punctuation, and the open word's tokens.
+
+    `letters` [V, longest] holds each token's code points, negative for punctuation and 0 at the end.
     """
-    first = np.empty(len(tokens), np.int32)
-    low_half, mask = np.uint64(0xFFFFFFFF), np.uint64(len(table) - 1)
-    running, leaving = np.uint64(0), np.uint64(1)
-    for _ in range(length):
-        leaving *= HASH_MULTIPLIER
-    for end in range(len(tokens)):
-        first[end] = end
-        running = running * HASH_MULTIPLIER + np.uint64(tokens[end])
-        if end >= length:
-            running -= leaving * np.uint64(tokens[end - length])
-        if end < length - 1:
+    keys, finished = np.zeros(len(tokens) - begin, np.uint64), np.zeros(words + 1, np.uint64)
+    none = open_word = spelt = stripped = np.uint64(0)
+    for at in range(begin - distances_from_bos(tokens[: begin + 1], begin)[0], len(tokens)):
+        token = tokens[at]
+        if token == BOS or starts_word[token]:
+            if stripped:
+                finished[words] = stripped
+                for word in range(words):
+                    finished[word] = finished[word + 1]
+            open_word = spelt = stripped = none
+        if token == BOS:
+            finished[:] = 0
             continue
-        mixed = (running ^ (running >> np.uint64(32))) * HASH_MULTIPLIER
-        slot, tag = (mixed >> np.uint64(32)) & mask, mixed << np.uint64(32)
-        while table[slot]:
-            if table[slot] & ~low_half == tag:
-                earlier, same = np.int64(table[slot] & low_half) - 1, 0
-                while same < length and tokens[earlier - same] == tokens[end - same]:
-                    same += 1
-                if same == length:
-                    first[end] = earlier
-                    break
-            slot = (slot + np.uint64(1)) & mask
-        if first[end] == end:
-            table[slot] = tag | np.uint64(end + 1)
-    return first
+        key = open_word = extend_key(open_word, token)
+        for letter in letters[token]:
+            if letter > 0 or (letter and spelt):
+                spelt = extend_key(spelt, letter)
+                stripped = spelt if letter > 0 else stripped
+        for word in range(words):
+            key = extend_key(key ^ finished[word], 0)
+        if at >= begin:
+            keys[at - begin] = key
+    return keys
 
 
 @numba.njit(nogil=True)
-def replay_followers(
-    tokens: np.ndarray, contexts: np.ndarray, extended: np.ndarray, threshold: float, hints: np.ndarray
-) -> None:
-    """Walk the stream in order: take each target's hint from the counts so far, and only then count the target."""
-    seen, followed = np.zeros(len(tokens), np.int32), np.zeros(len(tokens), np.int32)
-    leader, leader_count = np.zeros(len(tokens), np.int32), np.zeros(len(tokens), np.int32)
-    for i in range(len(hints)):
-        context = contexts[i]
-        if seen[context] and leader_count[context] / seen[context] >= threshold:
-            hints[i] = leader[context]
-        seen[context] += 1
-        followed[extended[i + 1]] += 1
-        if followed[extended[i + 1]] > leader_count[context]:
-            leader[context], leader_count[context] = tokens[i + 1], followed[extended[i + 1]]
+def find_slot(table: np.ndarray, key: np.uint64) -> int:
+    """Where the key is, or the empty slot where it belongs."""
+    slot = np.int64(((key >> np.uint64(32)) * np.uint64(len(table))) >> np.uint64(32))
+    while table[slot]["key"] and table[slot]["key"] != key:
+        slot = slot + 1 if slot + 1 < len(table) else 0
+    return slot
 
 
-def token_hints(tokens: np.ndarray, score: ScoreSettings) -> np.ndarray:
-    """For each target, the usual follower of the tokens before it, or NO_HINT."""
-    hints = np.full(len(tokens) - 1, NO_HINT, np.int32)
-    if score.ngram_tilt_enabled:
-        slots = 1 << (3 * len(tokens) // 2).bit_length()
+@numba.njit(nogil=True)
+def walk_counts(
+    contexts: np.ndarray, pairs: np.ndarray, keys: np.ndarray, targets: np.ndarray, begin: int, advance: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    facts, counts = np.zeros(len(keys), FOLLOWERS), np.zeros(targets.shape, np.int32)
+    for i in range(len(keys)):
+        if not keys[i]:
+            continue
+        slot = find_slot(contexts, keys[i])
+        facts[i] = known = contexts[slot]
+        stem = np.uint64(slot + 1) << np.uint64(17)  # with a token, a key that no other pair has
+        for a in range(targets.shape[1]):
+            if targets[i, a] == known["top"]:
+                counts[i, a] = known["top_count"]
+            elif known["distinct"] > 1:  # most contexts have one follower, and never touch the pairs
+                counts[i, a] = pairs[find_slot(pairs, extend_key(stem, targets[i, a]))]["count"]
+        if advance:
+            token, count = targets[i, 0], counts[i, 0] + 1
+            known["key"], known["last_at"], known["latest_count"] = keys[i], begin + i, count
+            known["run"] = min(known["run"] + 1, 65535) if token == known["latest"] else 1
+            known["latest"] = token
+            known["seen"] += 1
+            known["distinct"] = min(known["distinct"] + (count == 1), 65535)
+            if count > known["top_count"]:  # the first to reach a count leads
+                known["top"], known["top_count"], token, count = token, count, known["top"], known["top_count"]
+            if count and token != known["top"]:
+                pair = pairs[find_slot(pairs, extend_key(stem, token))]
+                pair["key"], pair["count"] = extend_key(stem, token), count
+    return facts, counts
 
-        def identify(length: int) -> np.ndarray:
-            return first_occurrences(tokens, length, np.zeros(slots, np.uint64))
 
-        with ThreadPoolExecutor(2) as pool:
-            contexts, extended = pool.map(identify, (score.token_order - 1, score.token_order))
-        replay_followers(tokens, contexts, extended, score.token_threshold, hints)
-    return hints
+class Counts:
+    """What followed each context so far. A context's total and its followers' counts share one entry, so they agree."""
 
+    def __init__(self, capacity: int) -> None:
+        self.capacity, slots = capacity, capacity * 3 // 2 + 2
+        self.tables = np.zeros(slots, FOLLOWERS), np.zeros(slots, PAIR)  # pages are only taken once touched
 
-def tilt_gains(hint_log_prob: np.ndarray, is_hint: np.ndarray, boosts: np.ndarray) -> np.ndarray:
-    """[tokens, boosts]: ln p'(a) - ln p(a) when the hint's logit rises by the boost and p is normalised again."""
-    log_normalizer = np.log1p(np.exp(hint_log_prob)[:, None] * np.expm1(boosts))
-    return is_hint[:, None] * boosts - log_normalizer
-
-
-def hedge_log_weights(gains: np.ndarray, at: np.ndarray, split: Split, chunk: int) -> np.ndarray:
-    """The experts' weights at the targets `at`, from their gains in the same document's earlier chunks."""
-    document_start = split.starts[np.searchsorted(split.starts, at, "right") - 1]
-    chunk_start = at - (at - document_start) % chunk
-    before = np.concatenate([np.zeros((1, gains.shape[1])), gains.cumsum(0)])
-    lead = HEDGE_RATE * (before[np.searchsorted(at, chunk_start)] - before[np.searchsorted(at, document_start)])
-    return lead - np.logaddexp.reduce(lead, axis=1, keepdims=True)
+    def walk(self, keys: np.ndarray, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        """FOLLOWERS [n] as they stood before each position, and how often each target [n, A] had followed."""
+        found = walk_counts(*self.tables, keys, block.targets, block.begin, block.advance)
+        if block.advance and len(block.tokens) == self.capacity:
+            del self.tables  # gigabytes, at full size
+        return found
 
 
-def scorer_nats(log_probs: np.ndarray, hints: np.ndarray, split: Split, score: ScoreSettings) -> dict[str, np.ndarray]:
-    """Each scorer's loss at each target, from the model's log-probabilities [N, (target, hint)]."""
-    nats = {name: -log_probs[:, 0].astype(np.float64) for name in score.scorers}
-    if score.ngram_tilt_enabled:
-        at = np.flatnonzero(hints != NO_HINT)  # elsewhere every expert is the model
-        hint_log_prob, is_hint = log_probs[at, 1].astype(np.float64), hints[at] == split.tokens[at + 1]
-        nats["tilt"][at] -= tilt_gains(hint_log_prob, is_hint, np.array([score.token_boost]))[:, 0]
-        gains = tilt_gains(hint_log_prob, is_hint, score.token_boost * HEDGE_BOOST_FACTORS)
-        nats["hedge"][at] -= np.logaddexp.reduce(
-            hedge_log_weights(gains, at, split, score.ttt_chunk_size) + gains, axis=1
-        )
-    return nats
+def in_threads(work: Callable[[Any], Value], items: Sequence[Any], block: Block) -> Iterator[Value]:
+    """A table to a thread, with the results in order. Starting threads would only slow a short block."""
+    if len(block.targets) < 4096:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        yield from pool.map(work, items)
+
+
+@numba.njit(nogil=True)
+def walk_hedge(
+    gains: np.ndarray, clock: np.ndarray, buckets: np.ndarray, state: np.ndarray, rule: tuple, advance: bool
+) -> np.ndarray:
+    period, rate, lag = rule
+    mixed, weights = np.zeros(gains.shape[:2]), np.empty(gains.shape[2])
+    for i in range(len(gains)):
+        if clock[i] == 0:
+            state[:] = 0
+        lead, pending = state[buckets[i], 0], state[buckets[i], 1]
+        if clock[i] % period == 0:
+            for k in range(len(lead)):
+                lead[k], pending[k] = lead[k] + rate * pending[k], 0.0
+            best = lead.max()
+            for k in range(len(lead)):
+                lead[k] = max(lead[k] - best, -lag)
+        if gains[i].any():  # or else every expert is the model
+            np.exp(lead, weights)
+            for a in range(gains.shape[1]):
+                total = 0.0
+                for k in range(len(lead)):
+                    total += weights[k] * math.exp(gains[i, a, k])
+                mixed[i, a] = math.log(total / weights.sum())
+            if advance:
+                pending += gains[i, 0]
+    return mixed
+
+
+class Hedge:
+    """Mixes experts in probability. Every `period` positions, each log-weight grows by `rate` times the expert's gain
+    and stays within `lag` of the best. The defaults are Bayes' rule, which loses at most ln(experts) to the best one.
+    """
+
+    def __init__(self, experts: int, period: int = 1, rate: float = 1.0, lag: float = 30.0, buckets: int = 1) -> None:
+        self.rule, self.state = (period, float(rate), float(lag)), np.zeros((buckets, 2, experts))
+
+    def mix(self, gains: np.ndarray, block: Block, clock: Any = None, buckets: Any = 0) -> np.ndarray:
+        """Gains [n, A] from the experts' [n, A, experts]. Each bucket has its own weights; `clock` 0 resets them."""
+        clock = np.arange(block.begin, len(block.tokens)) if clock is None else clock.astype(np.int64)
+        return walk_hedge(gains, clock, np.zeros_like(clock) + buckets, self.state, self.rule, block.advance)
+
+    def against_model(self, gains: np.ndarray, block: Block) -> np.ndarray:
+        """Mix one expert [n, A] with the model itself."""
+        return self.mix(np.stack([np.zeros_like(gains), gains], -1), block)
+
+
+class ScorerSetup(NamedTuple):
+    score: ScoreSettings
+    spellings: Sequence[bytes]  # of each token; empty when the tokenizer is not at hand
+    capacity: int  # most positions
+    device: torch.device
+
+
+class Scorer:
+    """Turns the model's distribution p into another, p'. Its gain at a target is ln p'(target) - ln p(target).
+
+    In every stage a position's own target only picks an entry of what the prefix has already fixed.
+    """
+
+    def look_up(self, block: Block) -> Facts:
+        """Before the model runs: read the tables. The fact "queries" [n, Q] holds tokens to ask the model about."""
+        return {}
+
+    def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
+        """In the evaluation loop, in any order: the few numbers to keep of ln p [n, V]."""
+        return log_probs.gather(1, queries)
+
+    def replay(self, block: Block, facts: Facts, observed: Tensor, own: np.ndarray) -> dict[str, np.ndarray]:
+        """Afterwards, in the stream's order: gains [n, A] by name. `own` [n, A] is ln p(target)."""
+        raise NotImplementedError
+
+
+class Tilt(Scorer):
+    """Boosts one hinted token: the usual follower of the last tokens, of the open word, or of the last words."""
+
+    HEDGE_FACTORS, HEDGE_RATE = np.array([0.5, 0.75, 1.0, 1.25, 1.5]), 0.35
+
+    def __init__(self, setup: ScorerSetup) -> None:
+        score = self.score = setup.score
+        self.hedge = Hedge(len(self.HEDGE_FACTORS), score.ttt_chunk_size, self.HEDGE_RATE, math.inf)
+        sources = [(ngram_keys, (score.token_order - 1,), score.token_threshold, score.token_boost)]
+        if score.within_boost or score.word_boost:
+            texts = [re.sub("[\ue001-\ue004]", "", s.decode(errors="surrogateescape").lower()) for s in setup.spellings]
+            letters = padded([[ord(c) if c.isalnum() or c >= "\ud800" else ~ord(c) for c in text] for text in texts], 0)
+            starts_word = np.array([spelling.startswith(b" ") for spelling in setup.spellings])
+            sources.append((word_keys, (0, letters, starts_word), score.within_tau, score.within_boost))
+            sources.append((word_keys, (score.word_order - 2, letters, starts_word), score.word_tau, score.word_boost))
+        self.sources = [(Counts(setup.capacity), *source) for source in sources if source[-1]]
+
+    def look_up(self, block: Block) -> Facts:
+        def offer(source: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
+            counts, keys, arguments, threshold, boost = source
+            known = counts.walk(keys(block.tokens, block.begin, *arguments), block)[0]
+            at = np.flatnonzero(known["seen"])
+            share = known["top_count"][at] / known["seen"][at]
+            at, share = at[share >= threshold], share[share >= threshold]
+            return at, known["top"][at], share * boost - np.log1p(share * math.expm1(boost)), boost
+
+        size, offers = len(block.targets), list(in_threads(offer, self.sources, block))
+        hints, boosts, best = np.zeros(size, np.uint16), np.zeros(size), np.full(size, -np.inf)
+        for at, tokens, worth, boost in offers:
+            better = worth > best[at]
+            hints[at[better]], boosts[at[better]], best[at[better]] = tokens[better], boost, worth[better]
+        backers = np.zeros(size, np.int8)
+        for at, tokens, _, _ in offers:
+            backers[at] += tokens == hints[at]
+        return {"queries": hints[:, None], "boosts": boosts + self.score.agree_add_boost * (backers > 1)}
+
+    def replay(self, block: Block, facts: Facts, observed: Tensor, own: np.ndarray) -> dict[str, np.ndarray]:
+        at, gains = np.flatnonzero(facts["boosts"]), np.zeros((*own.shape, len(self.HEDGE_FACTORS)))
+        boosts = facts["boosts"][at, None, None] * self.HEDGE_FACTORS
+        log_normalizer = np.log1p(np.exp(as_doubles(observed)[at, None]) * np.expm1(boosts))
+        gains[at] = (block.targets[at] == facts["queries"][at])[..., None] * boosts - log_normalizer
+        return {"tilt": gains[..., 2], "hedge": self.hedge.mix(gains, block, block.in_document())}
+
+
+class Cache(Scorer):
+    """Mixes in the followers of the longest context that has been seen twice."""
+
+    def __init__(self, setup: ScorerSetup) -> None:
+        score = self.score = setup.score
+        self.lengths = range(score.ngram_min_order - 1, score.ngram_order)
+        self.counts = {length: Counts(setup.capacity) for length in self.lengths}
+        self.hedge = Hedge(2, period=64, rate=score.hedge_beta / 64, lag=20)
+        self.scales, self.guard = Hedge(len(LEARNT_SCALES), buckets=len(self.lengths)), Hedge(2)
+
+    def look_up(self, block: Block) -> Facts:
+        def shares_after(length: int) -> tuple[np.ndarray, np.ndarray]:
+            known, counts = self.counts[length].walk(ngram_keys(block.tokens, block.begin, length), block)
+            twice = known["seen"] >= 2
+            return twice, counts[twice] / known["seen"][twice, None]
+
+        depths, shares = np.full(len(block.targets), -1, np.int8), np.zeros(block.targets.shape)
+        for depth, (twice, share) in enumerate(in_threads(shares_after, self.lengths, block)):
+            depths[twice], shares[twice] = depth, share
+        return {"depths": depths, "shares": shares}
+
+    def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
+        return -(log_probs.exp() * log_probs).sum(1, keepdim=True)  # the entropy
+
+    def replay(self, block: Block, facts: Facts, observed: Tensor, own: np.ndarray) -> dict[str, np.ndarray]:
+        score, depths = self.score, facts["depths"][:, None]
+        doubt = 1 / (1 + np.exp(-2 * (as_doubles(observed) - 3 + 0.25 * depths)))
+        alpha = score.ngram_ent_base + score.ngram_ent_range * doubt if score.ngram_entropy else score.ngram_alpha
+        excess = (depths >= 0) * alpha * (facts["shares"] * np.exp(-own) - 1)  # p' / p - 1
+        if score.ngram_learnt_weight:
+            gains = self.scales.mix(np.log1p(excess[..., None] * LEARNT_SCALES), block, buckets=depths[:, 0].clip(0))
+        else:
+            gains = np.log1p(excess)
+        if score.hedge_enabled:
+            gains = self.hedge.against_model(gains, block)
+        return {"cache": self.guard.against_model(gains, block) if score.ngram_learnt_weight else gains}
+
+
+class TokenTrie(NamedTuple):
+    """The vocabulary as a trie of bytes. Only its forks, the nodes with several children, leave PPM a choice."""
+
+    spellings: np.ndarray  # [V, longest], then -1
+    edges: np.ndarray  # [V, longest]: the edge that a byte takes out of a fork, or -1
+    edge_bytes: np.ndarray  # [edges]; those of one fork are neighbours
+    edge_forks: np.ndarray  # [edges]
+    fork_starts: np.ndarray  # [forks + 1]: each fork's first edge
+
+    @staticmethod
+    def build(spellings: Sequence[bytes]) -> TokenTrie:
+        children: dict[bytes, set[int]] = {}
+        for spelling in spellings:
+            for depth, byte in enumerate(spelling):
+                children.setdefault(spelling[:depth], set()).add(byte)
+        forks = [[(node, byte) for byte in sorted(after)] for node, after in children.items() if len(after) > 1]
+        edges = {edge: number for number, edge in enumerate(itertools.chain(*forks))}
+        paths = [[edges.get((s[:depth], byte), -1) for depth, byte in enumerate(s)] for s in spellings]
+        sizes = [len(fork) for fork in forks]
+        by_edge = np.array([byte for _, byte in edges]), np.repeat(np.arange(len(forks)), sizes)
+        return TokenTrie(padded(spellings, -1), padded(paths, -1), *by_edge, np.cumsum([0, *sizes]))
+
+
+# PPM's contexts are a tree in one int32 array. Row 0 is the empty context, and a row's children are neighbours.
+SYMBOL, COUNT, FIRST_CHILD, CHILDREN = range(4)
+
+
+@numba.njit(nogil=True, fastmath=True)
+def ppm_predict(tree: np.ndarray, contexts: np.ndarray, chances: np.ndarray) -> None:
+    """Fill chances [256] by method D with exclusion. `contexts` has each order's row, or -1 if it is new."""
+    chances[:], escape, offered = 0.0, 1.0, 0
+    for order in range(len(contexts) - 1, -1, -1):
+        row = contexts[order]
+        if row < 0 or tree[row, CHILDREN] == offered:  # a longer context's symbols are all among a shorter one's
+            continue
+        children = tree[tree[row, FIRST_CHILD] :][: tree[row, CHILDREN]]
+        total = 0
+        for child in range(len(children)):
+            total += children[child, COUNT] * (chances[np.uint8(children[child, SYMBOL])] == 0)
+        unit = escape / (2 * total)
+        for child in range(len(children)):
+            symbol = np.uint8(children[child, SYMBOL])
+            chances[symbol] += (chances[symbol] == 0) * (2 * children[child, COUNT] - 1) * unit
+        escape, offered = (len(children) - offered) * unit, len(children)
+    unseen = escape / max(256 - offered, 1)
+    for byte in range(256):
+        chances[byte] += (chances[byte] == 0) * unseen
+
+
+@numba.njit(nogil=True)
+def ppm_follow(tree: np.ndarray, contexts: np.ndarray, byte: int, used: int, count: bool) -> int:
+    """Move the contexts on by one byte, counting it if asked to. Return the rows now used."""
+    for order in range(len(contexts) - 1, -1, -1):  # longest first, since a row may move when its parent grows
+        row, child = contexts[order], -1
+        if row >= 0:
+            first, size = tree[row, FIRST_CHILD], tree[row, CHILDREN]
+            child = first
+            while child < first + size and tree[child, SYMBOL] != byte:
+                child += 1
+            if child == first + size and not count:
+                child = -1
+            elif child == first + size:
+                if size & (size - 1) == 0:  # full, since room doubles
+                    for moved in range(size):
+                        tree[used + moved] = tree[first + moved]
+                    tree[row, FIRST_CHILD], child, used = used, used + size, used + max(1, 2 * size)
+                tree[row, CHILDREN], tree[child, SYMBOL] = size + 1, byte
+            if count:
+                tree[child, COUNT] += 1
+        if order + 1 < len(contexts):
+            contexts[order + 1] = child
+    return used
+
+
+@numba.njit(nogil=True, fastmath=True)
+def walk_ppm(
+    tree: np.ndarray, contexts: np.ndarray, used: int, trie: Any, targets: np.ndarray, advance: bool, found: tuple
+) -> int:
+    """At each fork on each target's path, PPM's share for the edge taken and its top chance. Then count the target."""
+    shares, tops, alone = found
+    chances, ahead, forks = np.empty(256), contexts.copy(), len(trie.fork_starts)
+    edge_shares, fork_tops, known_at = np.empty(len(trie.edge_bytes)), np.empty(forks), np.full(forks, -1)
+    for i in range(len(targets)):
+        for a in range(targets.shape[1]):
+            ahead[:], token, passed = contexts, targets[i, a], 0
+            for depth in range(trie.spellings.shape[1]):
+                byte, edge = trie.spellings[token, depth], trie.edges[token, depth]
+                if byte < 0:
+                    break
+                if depth:
+                    ppm_follow(tree, ahead, trie.spellings[token, depth - 1], used, False)
+                fork = trie.edge_forks[edge]
+                fresh = edge >= 0 and known_at[fork] != i  # alternatives share their forks
+                if fresh or advance:
+                    ppm_predict(tree, ahead, chances)
+                    alone[i] -= math.log(chances[byte])
+                if fresh:
+                    total, known_at[fork], fork_tops[fork] = 0.0, i, 0.0
+                    for other in range(256):
+                        fork_tops[fork] = max(fork_tops[fork], chances[other])
+                    for other in range(trie.fork_starts[fork], trie.fork_starts[fork + 1]):
+                        total += chances[trie.edge_bytes[other]]
+                    for other in range(trie.fork_starts[fork], trie.fork_starts[fork + 1]):
+                        edge_shares[other] = chances[trie.edge_bytes[other]] / total
+                if edge >= 0:
+                    shares[i, a, passed], tops[i, a, passed], passed = edge_shares[edge], fork_tops[fork], passed + 1
+        for byte in trie.spellings[targets[i, 0]]:
+            if advance and byte >= 0:
+                used = ppm_follow(tree, contexts, byte, used, True)
+    return used
+
+
+class PPM(Scorer):
+    """At each fork of the token trie, mixes the model's choice of the next byte with PPM-D's."""
+
+    def __init__(self, setup: ScorerSetup) -> None:
+        self.score, self.trie = setup.score, TokenTrie.build(setup.spellings)
+        self.tree, self.used, self.contexts = np.zeros((1, 4), np.int32), 1, np.array([0] + [-1] * self.score.ppm_order)
+        self.scales, self.alone_nats = Hedge(len(LEARNT_SCALES)), 0.0
+        edges, self.limit = self.trie.edges, self.score.ppm_subset_tokens or setup.capacity
+        paths = padded([path[path >= 0] for path in edges], -1)  # [V, most forks]
+        under_edge = np.nonzero(edges >= 0)[0][np.argsort(edges[edges >= 0], kind="stable")]
+        edge_starts = np.append(0, np.bincount(edges[edges >= 0]).cumsum()[:-1])
+        arrays = paths, under_edge, edge_starts, self.trie.edge_forks, self.trie.fork_starts[:-1]
+        self.paths, *self.sums = (torch.from_numpy(array).long().to(setup.device) for array in arrays)
+
+    def look_up(self, block: Block) -> Facts:
+        shape = (*block.targets.shape, self.paths.size(1))
+        found = np.zeros(shape, np.float32), np.zeros(shape, np.float32), np.zeros(len(block.targets))
+        stop = min(len(block.targets), self.limit - block.begin)
+        for at in range(0, stop, 256):
+            part = slice(at, min(at + 256, stop))
+            room = self.used + 256 * self.trie.spellings.shape[1] * len(self.contexts) * 256
+            if room > len(self.tree):
+                self.tree, old = np.zeros((2 * room, 4), np.int32), self.tree
+                self.tree[: self.used] = old[: self.used]
+            rest = self.trie, block.targets[part], block.advance, tuple(array[part] for array in found)
+            self.used = walk_ppm(self.tree, self.contexts, self.used, *rest)
+        self.alone_nats += block.advance * found[2].sum()
+        return {"shares": found[0], "confident": found[1] >= np.float32(self.score.ppm_conf_threshold)}
+
+    def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
+        """The model's own share for each edge on the targets' paths. Masses are sums, so that none cancels to 0."""
+        under_edge, edge_starts, edge_forks, fork_starts = self.sums
+        every_edge, shares = torch.arange(len(edge_forks), device=targets.device), []
+        for rows, paths in zip(log_probs.split(4096), self.paths[targets].flatten(1).split(4096), strict=True):
+            masses = F.embedding_bag(under_edge, rows.T.contiguous().exp().clamp_min(1e-35), edge_starts, mode="sum")
+            totals, edges = F.embedding_bag(every_edge, masses, fork_starts, mode="sum"), paths.clamp_min(0)
+            shares.append(masses.T.gather(1, edges) / totals.T.gather(1, edge_forks[edges]))
+        return torch.cat(shares)
+
+    def replay(self, block: Block, facts: Facts, observed: Tensor, own: np.ndarray) -> dict[str, np.ndarray]:
+        score, shares = self.score, facts["shares"]
+        weights = (1 - np.where(facts["confident"], score.ppm_lambda_lo, score.ppm_lambda_hi)) * (shares > 0)
+        ratios = shares / as_doubles(observed).reshape(shares.shape)
+        scales = LEARNT_SCALES if score.ppm_learnt_weight else [1]
+        gains = np.log(np.stack([(1 - s * weights + s * weights * ratios).prod(-1) for s in scales], -1))
+        return {"ppm": self.scales.mix(gains, block) if score.ppm_learnt_weight else gains[..., 0]}
+
+
+def padded(rows: Sequence[Any], filler: int) -> np.ndarray:
+    width = max(1, *map(len, rows))
+    return np.array([[*row] + [filler] * (width - len(row)) for row in rows], np.int32)
+
+
+def as_doubles(observed: Tensor) -> np.ndarray:
+    return observed.cpu().numpy().astype(np.float64)
+
+
+class Scorers:
+    """All the enabled scorers of one stream. Evaluation, audit and proof each go through these three stages."""
+
+    def __init__(self, setup: ScorerSetup) -> None:
+        kinds = {"tilt": Tilt, "cache": Cache, "ppm": PPM}
+        self.by_name: dict[str, Any] = {name: kinds[name](setup) for name in setup.score.scorers if name in kinds}
+
+    def look_up(self, block: Block) -> list[Facts]:
+        nothing = np.zeros((len(block.targets), 0), np.uint16)
+        return [{"queries": nothing} | scorer.look_up(block) for scorer in self.by_name.values()]
+
+    def observe(self, log_probs: Tensor, targets: Tensor, queries: Sequence[Tensor]) -> list[Tensor]:
+        """ln p(target), and then what each scorer keeps."""
+        pairs = zip(self.by_name.values(), queries, strict=True)
+        return [log_probs.gather(1, targets), *(scorer.observe(log_probs, targets, ids) for scorer, ids in pairs)]
+
+    def replay(self, block: Block, facts: Sequence[Facts], observed: Sequence[Tensor]) -> dict[str, np.ndarray]:
+        """Each scorer's loss [n, A]."""
+        parts = []
+        for at in range(0, len(block.targets), REPLAY_BLOCK):
+            rows = slice(at, at + REPLAY_BLOCK)
+            part = Block(block.tokens[: block.begin + rows.stop], block.targets[rows], block.advance)
+            own = as_doubles(observed[0][rows])
+            nats = {"control": -own}
+            for scorer, known, seen in zip(self.by_name.values(), facts, observed[1:], strict=True):
+                gains = scorer.replay(part, {name: fact[rows] for name, fact in known.items()}, seen[rows], own)
+                nats |= {name: -own - gain for name, gain in gains.items()}
+            parts.append(nats)
+        return {name: np.concatenate([nats.pop(name) for nats in parts]) for name in list(parts[0])}
 
 
 @dataclass(frozen=True)
@@ -1870,21 +2353,30 @@ class Score:
 # 10. Evaluation
 # ======================================================================================================================
 
+PHASE_STEP_TOKENS, PHASE_LR, PHASE_MOMENTUM = 32768, 0.001, 0.9
 
-def adapter_step(weights: Tensor, squares: Tensor, grad: Tensor, bias_correction: float, score: ScoreSettings) -> None:
-    """AdamW without momentum."""
-    grad = grad.float()
-    squares.lerp_(grad.square(), 1 - score.ttt_beta2)
-    weights.mul_(1 - score.ttt_lora_lr * score.ttt_weight_decay)
-    weights.addcdiv_(grad, (squares / bias_correction).sqrt_().add_(1e-10), value=-score.ttt_lora_lr)
+
+class Chunk(NamedTuple):
+    """One step through a document: read its inputs first to end, and score its targets begin to end."""
+
+    first: int
+    begin: int
+    end: int
+
+
+def adapter_step(weights: Tensor, squares: Tensor, grad: Tensor, rule: Tensor) -> None:
+    """AdamW without momentum. `rule` holds numbers that change from step to step, so that nothing recompiles."""
+    lr, kept, beta, bias_correction = rule
+    squares.lerp_(grad.float().square(), 1 - beta)
+    weights.mul_(kept).addcdiv_(grad, (squares / bias_correction).sqrt_().add_(1e-10).div_(-lr))
 
 
 class Adapters:
     """LoRA adapters for a batch of documents. A document's are one flat row: every A, then every B."""
 
-    def __init__(self, model: GPT, visits: int, score: ScoreSettings, seed: int, documents: int) -> None:
-        shape, rank = model.shape, score.ttt_lora_rank
-        self.score, self.dtype, self.visits = score, model.dtype, visits
+    def __init__(self, model: GPT, visits: int, settings: Settings, runtime: Runtime, compiled: bool) -> None:
+        shape, score, rank = model.shape, settings.score, settings.score.ttt_lora_rank
+        self.score, self.runtime, self.dtype, self.visits = score, runtime, model.dtype, visits
         outputs = {
             "query": shape.model_dim * score.ttt_q_lora,
             "key": shape.kv_dim * score.ttt_k_lora,
@@ -1896,15 +2388,25 @@ class Adapters:
         self.sites = [*sites, (visits, "embedding", shape.vocab_size)]
         self.shapes = [(rank, shape.model_dim)] * len(self.sites) + [(size, rank) for _, _, size in self.sites]
         self.sizes = [rows * columns for rows, columns in self.shapes]
-        # Document i starts from the seeded sequence at offset i, whatever its batch, its rank or the device.
-        a_size, bound = sum(self.sizes[: len(self.sites)]), shape.model_dim**-0.5
-        sequence = np.random.default_rng(seed).uniform(-bound, bound, a_size + documents)
-        self.start_a = torch.from_numpy(sequence).float().to(model.embedding.device).unfold(0, a_size, 1)
-        self.scale = self.start_a.new_full((), score.ttt_lora_alpha / rank)
+        self.a_size, self.bound, self.seed = (
+            sum(self.sizes[: len(self.sites)]),
+            shape.model_dim**-0.5,
+            settings.run.seed,
+        )
+        self.sequence = torch.zeros(0, device=runtime.device)
+        self.warm_a: Tensor | None = None
+        self.scale = self.sequence.new_full((), score.ttt_lora_alpha / rank)
+        self.step = torch.compile(adapter_step, dynamic=True, fullgraph=True) if compiled else adapter_step
+
+    def start_a(self, document: int) -> Tensor:
+        """Document i starts from the seeded sequence at offset i, whatever its batch, its rank or the device."""
+        if len(self.sequence) < self.a_size + document:
+            values = np.random.default_rng(self.seed).uniform(-self.bound, self.bound, 2 * (self.a_size + document))
+            self.sequence = self.runtime.upload(values.astype(np.float32))
+        return self.sequence[document : document + self.a_size] if self.warm_a is None else self.warm_a
 
     def reset(self, documents: Sequence[int]) -> None:
-        a = torch.stack([self.start_a[document] for document in documents])
-        self.weights = F.pad(a, (0, sum(self.sizes) - a.size(1)))
+        self.weights = F.pad(torch.stack(list(map(self.start_a, documents))), (0, sum(self.sizes) - self.a_size))
         self.squares, self.count = torch.zeros_like(self.weights), 0
 
     def attach(self, live: int) -> list[Taps]:
@@ -1917,107 +2419,201 @@ class Adapters:
             adapters[visit][name] = (a, b)
         return [Taps(by_name, self.scale) for by_name in adapters]
 
-    def learn(self, losses: Tensor) -> None:
-        """One step for each of the first documents, on its own mean of `losses` [documents, chunk]."""
+    def learn(self, log_probs: Tensor, targets: Tensor) -> None:
+        """One step for each of the first documents, on its own targets [documents, chunk], which have been scored."""
+        score, (n, size) = self.score, targets.shape
+        # A gradient's noise grows as the root of the chunk, so this keeps the second moment and a token's weight level.
+        root = (size / score.ttt_chunk_size) ** 0.5
+        loss = log_probs[:n].gather(-1, targets[..., None]).sum() * (-root / size)
         self.count += 1
-        (grad,), n = torch.autograd.grad(losses.mean(1).sum(), self.attached), len(losses)
-        adapter_step(self.weights[:n], self.squares[:n], grad[:n], 1 - self.score.ttt_beta2**self.count, self.score)
+        lr, beta = score.ttt_lora_lr * root, score.ttt_beta2
+        rule = np.array([lr, 1 - lr * root * score.ttt_weight_decay, beta, 1 - beta**self.count], np.float32)
+        (grad,) = torch.autograd.grad(loss, self.attached)
+        self.step(*(x[:n].flatten().detach() for x in (self.weights, self.squares, grad)), self.runtime.upload(rule))
 
 
 class Evaluator:
     """The one scoring loop: documents side by side, a chunk at a time, each chunk scored before it is learnt from."""
 
-    def __init__(self, model: GPT, looped: bool, settings: Settings, runtime: Runtime, adapt: bool) -> None:
-        score = settings.score
-        self.model, self.visits, self.settings, self.runtime = model, model.shape.visits(looped), settings, runtime
-        self.adapt = adapt
-        self.chunk = score.ttt_chunk_size if adapt else score.eval_seq_len
-        self.window = score.ttt_eval_seq_len if adapt else score.eval_seq_len
-        self.compiled = adapt and runtime.kernel != "sdpa" and runtime.compiles(repays_on_cpu=False)
+    def __init__(self, model: GPT, looped: bool, settings: Settings, runtime: Runtime, spellings: Sequence[bytes]):
+        score = self.score = settings.score
+        self.visits, self.runtime, self.spellings = model.shape.visits(looped), runtime, spellings
+        self.window = score.ttt_eval_seq_len if score.ttt_enabled else score.eval_seq_len
+        self.compiled = score.ttt_enabled and runtime.kernel != "sdpa" and runtime.compiles(repays_on_cpu=False)
         self.run_layer = torch.compile(Layer.forward, dynamic=True, fullgraph=True) if self.compiled else Layer.forward
         self.memory = min(gather(runtime.memory))  # all ranks must form the same batches
+        self.adapters = None
+        if score.ttt_enabled:
+            self.adapters = Adapters(model, len(self.visits), settings, runtime, self.compiled)
+        phases, prefix = score.phased_ttt_num_phases, score.phased_ttt_prefix_docs * score.ttt_enabled
+        self.phase_ends = sorted({prefix * phase // phases for phase in range(1, phases + 1)} - {0})  # in documents
+        self.model = copy.deepcopy(model) if self.phase_ends else model
 
-    def batches(self, split: Split, adapters: Adapters | None) -> list[np.ndarray]:
+    def chunks(self) -> Iterator[Chunk]:
+        """Without end: a chunk depends on its position alone, since where a document ends is in the future."""
+        score, begin = self.score, 0
+        while True:
+            if score.ttt_enabled:
+                grown = min(int(score.ttt_chunk_growth * begin), score.ttt_max_chunk, self.window)
+                size = max(score.ttt_chunk_size, grown - grown % 8)
+            else:
+                size = score.eval_stride if begin and score.eval_stride else self.window
+            yield Chunk(max(0, begin + size - self.window), begin, begin + size)
+            begin += size
+
+    def work(self, lengths: np.ndarray) -> np.ndarray:
+        """How many tokens the model reads to score documents of these lengths."""
+        longest = lengths.max()
+        first, begin, end = np.array(list(itertools.takewhile(lambda chunk: chunk.begin < longest, self.chunks()))).T
+        last = np.searchsorted(begin, lengths) - 1
+        return (end - first).cumsum()[last] - (end[last] - lengths)
+
+    def batches(self, lengths: np.ndarray, documents: range) -> list[np.ndarray]:
         """Documents of similar length together, longest first, as many as fit in memory."""
         token_bytes = activation_bytes(self.model.shape, self.model.dtype, self.compiled)
-        adapter_bytes = 24 * sum(adapters.sizes) if adapters else 0  # weights, moment, gradient and temporaries
-        order, batches = np.argsort(-split.lengths, kind="stable"), []
+        adapter_bytes = 24 * sum(self.adapters.sizes) if self.adapters else 0  # weights, moment, gradient, temporaries
+        order, batches = documents.start + np.argsort(-lengths[documents], kind="stable"), []
         while len(order):
-            tokens = min(self.window, split.lengths[order[0]] + self.chunk)
-            fitting = int(self.memory / (tokens * token_bytes + adapter_bytes))
-            batch, order = np.split(order, [max(1, min(fitting, self.settings.score.ttt_batch_size))])
+            fitting = int(self.memory / (min(self.window, lengths[order[0]]) * token_bytes + adapter_bytes))
+            batch, order = np.split(order, [max(1, min(fitting, self.score.ttt_batch_size))])
             batches.append(batch)
         return batches
 
-    def make_adapters(self, split: Split) -> Adapters | None:
-        score, seed = self.settings.score, self.settings.run.seed
-        return Adapters(self.model, len(self.visits), score, seed, len(split.starts)) if self.adapt else None
+    def predict(self, ids: Tensor, scored: int) -> Tensor:
+        """ln p [B, scored, V] after each of the last inputs of ids [B, T]. It changes nothing."""
+        taps = self.adapters.attach(len(ids)) if self.adapters else [NO_TAPS] * (len(self.visits) + 1)
+        layout = Layout(torch.arange(ids.size(1), device=ids.device)[None])
+        state = self.model(ids, layout, self.visits, taps, self.run_layer)
+        return self.model.logits(state[:, -scored:], taps[-1]).log_softmax(-1)
 
-    def log_probs(self, split: Split, hints: np.ndarray) -> np.ndarray:
-        """[N, 2]: the model's log-probability of each target and of its hint, on every rank."""
-        runtime, adapters = self.runtime, self.make_adapters(split)
-        stream, batches = self.upload(split, hints), self.batches(split, adapters)
-        record = torch.zeros(len(hints), 3, device=runtime.device)  # the third column counts the times scored
-        with tqdm(total=len(batches), desc="scoring", leave=False, disable=runtime.rank > 0 or None) as bar:
-            for job in runtime.queue(len(batches)):
-                self.score_batch(split, batches[job], stream, adapters, record)
-                bar.update(job + 1 - bar.n)
-        pooled = runtime.sum_(record).cpu().numpy()
-        if not (pooled[:, 2] == 1).all():
-            raise RunError("Some targets were not scored exactly once. This is a fault in train_gpt.py.")
-        if not np.isfinite(pooled).all():
-            raise RunError("Some scores are not finite. If TTT is on, lower TTT_LORA_LR.")
-        return pooled[:, :2]
-
-    def upload(self, split: Split, hints: np.ndarray) -> Tensor:
-        """[N, 3]: each position's input, target and hint."""
-        columns = [split.tokens[:-1], split.tokens[1:], np.maximum(hints, 0)]
-        return self.runtime.upload(np.stack(columns, 1, dtype=np.int32))
-
-    def score_batch(
-        self, split: Split, documents: np.ndarray, stream: Tensor, adapters: Adapters | None, record: Tensor
-    ) -> None:
-        """Add the documents' log-probabilities to `record`. They come longest first, so the live ones are a prefix."""
+    def score_batch(self, split: Split, documents: np.ndarray, record: Record) -> None:
+        """The documents come longest first, so those that go on are always the first ones."""
         lengths = split.lengths[documents]
         starts = self.runtime.upload(split.starts[documents])[:, None]
         ends = starts + self.runtime.upload(lengths)[:, None]
-        if adapters:
-            adapters.reset(documents.tolist())
-        for begin in range(0, lengths[0], self.chunk):
-            end = begin + self.chunk  # nominal: where a document really ends is in the future
-            first, live, learners = max(0, end - self.window), int((lengths > begin).sum()), int((lengths > end).sum())
-            stop = end if adapters else min(end, int(lengths[0]))
-            positions = torch.arange(stop - first, device=stream.device)[None]
-            wanted = starts[:live] + first + positions
+        if self.adapters:
+            self.adapters.reset(documents.tolist())
+        for first, begin, end in itertools.takewhile(lambda chunk: chunk.begin < lengths[0], self.chunks()):
+            live, learners, end = int((lengths > begin).sum()), int((lengths > end).sum()), min(end, int(lengths[0]))
+            wanted = starts[:live] + torch.arange(first, end, device=starts.device)
             at = torch.minimum(wanted, ends[:live] - 1)  # past its end a document repeats its last input, unscored
-            window, new = stream[at].long(), slice(begin - first, None)
-            with torch.set_grad_enabled(adapters is not None):
-                taps = adapters.attach(live) if adapters else [NO_TAPS] * (len(self.visits) + 1)
-                state = self.model(window[..., 0], Layout(positions), self.visits, taps, self.run_layer)
-                distribution = self.model.logits(state[:, new], taps[-1]).log_softmax(-1)
-                picked = distribution.gather(-1, window[:, new, 1:])  # the first look at the targets
-                entries = F.pad(picked.detach(), (0, 1), value=1.0) * (at == wanted)[:, new, None]
-                record.index_add_(0, at[:, new].flatten(), entries.flatten(0, 1))
-                if adapters and learners:
-                    adapters.learn(-picked[:learners, :, 0])
-            del state, distribution, picked  # or a chunk that took no step would keep its activations through the next
+            new = slice(begin - first, None)
+            with torch.set_grad_enabled(bool(self.adapters and learners)):
+                log_probs = self.predict(record.tokens[at], end - begin)
+                record.keep(log_probs.detach().flatten(0, 1), at[:, new].flatten(), (at == wanted)[:, new].flatten())
+                if self.adapters and learners:
+                    self.adapters.learn(log_probs, record.tokens[at[:learners, new] + 1])
+
+    def end_phase(self, tokens: np.ndarray, last_a: Tensor) -> None:
+        """One epoch of SGD for all weights on the tokens scored so far. `last_a` is the last document's final A."""
+        runtime, model, weights = self.runtime, self.model, list(self.model.parameters())
+        if self.adapters and self.score.ttt_warm_start_a:
+            self.adapters.warm_a = last_a
+        fitting = self.memory / activation_bytes(model.shape, model.dtype, compiled=False)
+        size = max(self.window, int(min(fitting, PHASE_STEP_TOKENS / runtime.world + self.window)))
+        rows, steps = RowShape(size, self.window, size, padded=False), range(0, len(tokens) - 1, PHASE_STEP_TOKENS)
+        optimizer = torch.optim.SGD(model.requires_grad_().parameters(), PHASE_LR, PHASE_MOMENTUM)
+        for step, start in enumerate(steps):
+            part = tokens[start : start + PHASE_STEP_TOKENS + 1]
+            for weight in weights:
+                weight.grad = torch.zeros_like(weight)
+            for row in (rows.upload(arrays, runtime) for arrays in rows.pack(part)[runtime.rank :: runtime.world]):
+                (model.summed_loss(model(row.ids, row.layout, self.visits), row.targets) / (len(part) - 1)).backward()
+            for weight in weights:
+                runtime.sum_(cast(Tensor, weight.grad))
+            nn.utils.clip_grad_norm_(weights, 1.0)
+            optimizer.param_groups[0]["lr"] = PHASE_LR * (1 + math.cos(math.pi * step / len(steps))) / 2
+            optimizer.step()
+        model.requires_grad_(False).zero_grad()
+
+    def run_model(self, split: Split, record: Record, clock: Clock | None) -> None:
+        """Fill the record, a phase at a time. Ranks take batches as they become free."""
+        runtime, count, work = self.runtime, len(split.starts), self.work(split.lengths)
+        started, done, reports = clock.read() if clock else 0.0, 0, [0.03, 0.25]
+        bar = tqdm(total=work.sum(), desc="scoring", unit_scale=True, leave=False, disable=runtime.rank > 0 or None)
+        for begin, end in itertools.pairwise([0, *(end for end in self.phase_ends if end < count), count]):
+            batches = self.batches(split.lengths, range(begin, end))
+            last_a = torch.zeros(self.adapters.a_size if self.adapters else 0, device=runtime.device)
+            for documents in (batches[job] for job in runtime.queue(len(batches))):
+                self.score_batch(split, documents, record)
+                if self.adapters and end - 1 in documents:
+                    last_a += self.adapters.weights[documents.tolist().index(end - 1), : len(last_a)]
+                done += runtime.world * work[documents].sum()  # the other ranks do about as much meanwhile
+                bar.update(min(done, bar.total) - bar.n)
+                if clock and reports and done >= reports[0] * bar.total:
+                    reports.pop(0)
+                    finish = started + (clock.read() - started) * max(1, bar.total / done)
+                    runtime.log(f"eval_projected:{finish:.0f}s passes_a_token:{bar.total / split.lengths.sum():.1f}")
+            if end < count:
+                self.end_phase(split.tokens[: split.starts[end] + 1], runtime.sum_(last_a))
+        bar.close()
+
+    def make_scorers(self, capacity: int) -> Scorers:
+        return Scorers(ScorerSetup(self.score, self.spellings, capacity, self.runtime.device))
+
+    def nats(self, split: Split, clock: Clock | None = None) -> dict[str, np.ndarray]:
+        """Each scorer's loss at each target. Tables and replay are rank 0's work, so the other ranks get nothing."""
+        runtime, block = self.runtime, Block(split.tokens[:-1], split.tokens[1:, None])
+        scorers = self.scorers = self.make_scorers(len(block.targets))
+        facts = scorers.look_up(block) if runtime.rank == 0 else []
+        queries = [runtime.share(facts[i]["queries"] if facts else None) for i in range(len(scorers.by_name))]
+        record = Record(runtime.upload(split.tokens.astype(np.int64)), scorers, queries, self.model.shape.vocab_size)
+        self.run_model(split, record, clock)
+        observed = record.pooled(runtime)
+        if runtime.rank:
+            return {}
+        return {name: losses[:, 0] for name, losses in scorers.replay(block, facts, observed).items()}
 
     def warm_up(self) -> None:
-        """Compile the table builders and every kind of layer on synthetic tokens."""
-        score, vocab_size = self.settings.score, self.model.shape.vocab_size
-        token_hints(synthetic_tokens(64, vocab_size, 64), score)
-        if not self.compiled:
+        """Compile the scorers' loops and every kind of layer on synthetic tokens."""
+        vocab_size, device = self.model.shape.vocab_size, self.runtime.device
+        if self.runtime.rank == 0 and device.type != "meta":
+            tokens, scorers = synthetic_tokens(65, vocab_size, 64), self.make_scorers(64)
+            block = Block(tokens[:-1], tokens[1:, None])
+            facts = scorers.look_up(block)
+            ids = [torch.zeros(known["queries"].shape, dtype=torch.long, device=device) for known in facts]
+            uniform = torch.zeros(64, vocab_size, device=device).log_softmax(1)
+            scorers.replay(block, facts, scorers.observe(uniform, uniform[:, :1].long() * 0, ids))
+        if not (self.compiled and self.adapters):
             return
         torch.fx.experimental._config.use_duck_shape = False  # or sizes that are equal by chance stay tied
-        at_once = copy.copy(self)
-        at_once.chunk = self.window  # kernels are tuned for the first sizes they meet, so meet the largest first
-        for evaluator in (at_once, self):
-            tokens = synthetic_tokens(score.ttt_batch_size * (evaluator.chunk + 1) + 1, vocab_size, evaluator.chunk + 1)
-            split = Split(tokens, np.ones(len(tokens) - 1))
-            stream, adapters = self.upload(split, np.zeros(len(tokens) - 1, np.int32)), self.make_adapters(split)
-            record = torch.zeros(len(stream), 3, device=stream.device)
-            for documents in (self.batches(split, adapters)[0], np.array([0])):  # a batch of 1 is compiled apart
-                evaluator.score_batch(split, documents, stream, adapters, record)
+        rows = len(self.batches(np.full(self.score.ttt_batch_size, self.window), range(self.score.ttt_batch_size))[0])
+        # Kernels are tuned for the first sizes they meet, so meet the largest first. A size of 1 is compiled apart.
+        for size, learns in itertools.product((max(2, rows), 1), (True, False)):
+            self.adapters.reset(range(size))
+            ids = torch.zeros(size, self.window, dtype=torch.long, device=device)
+            with torch.set_grad_enabled(learns):
+                log_probs = self.predict(ids, 2)
+                if learns:
+                    self.adapters.learn(log_probs, ids[:, :2])
+
+
+class Record:
+    """What the scorers keep of each position, on the device, in whatever order the model gets to them."""
+
+    def __init__(self, tokens: Tensor, scorers: Scorers, queries: Sequence[Tensor], vocab_size: int) -> None:
+        self.tokens, self.scorers, self.queries = tokens, scorers, queries
+        sample = self.observe(tokens.new_zeros(1, vocab_size).float(), tokens.new_zeros(1))
+        self.kept = [x.new_zeros(len(tokens), x.size(1)) for x in sample]  # the last row takes the padding
+        self.times_scored = torch.zeros_like(tokens, dtype=torch.int32)
+
+    def observe(self, log_probs: Tensor, at: Tensor) -> list[Tensor]:
+        queries = [ids[at].long() & 0xFFFF for ids in self.queries]
+        return self.scorers.observe(log_probs, self.tokens[at + 1, None], queries)  # the first look at the targets
+
+    def keep(self, log_probs: Tensor, at: Tensor, real: Tensor) -> None:
+        rows = torch.where(real, at, len(self.tokens) - 1)
+        for kept, observed in zip(self.kept, self.observe(log_probs, at), strict=True):
+            kept.index_copy_(0, rows, observed)
+        self.times_scored.index_add_(0, at, real.int())
+
+    def pooled(self, runtime: Runtime) -> list[Tensor]:
+        times, *observed = (runtime.sum_(x)[:-1] for x in (self.times_scored, *self.kept))
+        if not (times == 1).all():
+            raise RunError("Some targets were not scored exactly once. This is a fault in train_gpt.py.")
+        if not all(x.sum().isfinite() for x in observed):
+            raise RunError("Some scores are not finite. If TTT is on, lower TTT_LORA_LR.")
+        return observed
 
 
 def load_model(card: Card, weights: Mapping[str, Tensor], runtime: Runtime) -> GPT:
@@ -2027,9 +2623,30 @@ def load_model(card: Card, weights: Mapping[str, Tensor], runtime: Runtime) -> G
 
 
 def plain_score(model: GPT, looped: bool, split: Split, settings: Settings, runtime: Runtime) -> Score:
-    """Without TTT or hints."""
-    evaluator = Evaluator(model, looped, settings, runtime, adapt=False)
-    return Score.total(-evaluator.log_probs(split, np.full(len(split.target_bytes), NO_HINT))[:, 0], split)
+    """Without TTT, a sliding window or scorers."""
+    plain = dataclasses.replace(settings, score=settings.score.plain())
+    nats = Evaluator(model, looped, plain, runtime, []).nats(split)
+    return on_rank_zero(lambda: Score.total(nats["control"], split))
+
+
+def total_scores(nats: Mapping[str, np.ndarray], evaluator: Evaluator, split: Split) -> dict[str, Score]:
+    """Add up and log each scorer's losses."""
+    score, log, size = evaluator.score, evaluator.runtime.log, len(split.target_bytes)
+    limits = {"ppm": score.ppm_subset_tokens or size}
+    scores = {name: Score.total(nats[name][: limits.get(name)], split) for name in score.scorers}
+    for name, total in scores.items():
+        log(
+            f"scorer:{name} ttt:{score.ttt_enabled:d} {total}"
+            + f" subset_tokens:{total.tokens}" * (total.tokens < size)
+        )
+    if ppm := scores.get("ppm"):
+        alone = dataclasses.replace(ppm, nats=evaluator.scorers.by_name["ppm"].alone_nats)
+        model = Score.total(nats["control"][: ppm.tokens], split)
+        log(f"ppm_mix bytes={ppm.bytes} mix_bpb={ppm.bpb:.8f} ppm_only={alone.bpb:.8f} nn_only={model.bpb:.8f}")
+    cut = Score.total(nats[score.headline][: size - size % score.eval_seq_len], split)
+    if cut.bytes:  # the figure that most entries report
+        log(f"cut_to_context {cut} tokens:{cut.tokens} bytes:{cut.bytes}")
+    return scores
 
 
 def evaluate_artifact(
@@ -2040,25 +2657,19 @@ def evaluate_artifact(
     card, arrays = unpack_artifact(artifact)
     model = load_model(card, dequantize(arrays), runtime)
     clock.stop()
-    evaluator = Evaluator(model, card.looped, settings, runtime, adapt=score.ttt_enabled)
+    evaluator = Evaluator(model, card.looped, settings, runtime, dataset.spellings())
     evaluator.warm_up()
 
     graphs = graphs_compiled()
     clock.start()
     split = load_validation(dataset, settings.model.vocab_size).head(run.val_docs, run.val_tokens)
-    hints = token_hints(split.tokens, score)
-    runtime.log(f"hints:{np.count_nonzero(hints != NO_HINT)} of:{len(hints)} eval_time:{clock.read():.1f}s")
-    nats = scorer_nats(evaluator.log_probs(split, hints), hints, split, score)
-    scores = {name: Score.total(losses, split) for name, losses in nats.items()}
+    nats = evaluator.nats(split, clock)
+    scores = on_rank_zero(lambda: total_scores(nats, evaluator, split))
     runtime.log(f"eval_seconds:{clock.stop():.2f} {runtime.costs(graphs)}")
 
-    for name, total in scores.items():
-        runtime.log(f"scorer:{name} ttt:{score.ttt_enabled:d} {total}")
-    cut = Score.total(nats[score.headline][: len(hints) - len(hints) % score.eval_seq_len], split)
-    if cut.bytes:  # the figure that most entries report
-        runtime.log(f"cut_to_context {cut} tokens:{cut.tokens} bytes:{cut.bytes}")
-    diagnostic = Clock(runtime).start()
-    quantized = plain_score(model, card.looped, split, settings, runtime) if score.ttt_enabled else scores["control"]
+    diagnostic, quantized = Clock(runtime).start(), scores["control"]
+    if score.ttt_enabled or score.eval_stride:
+        quantized = plain_score(model, card.looped, split, settings, runtime)
     runtime.log(f"diagnostic quantized {quantized} time:{diagnostic.stop():.1f}s")
     return scores, quantized, clock.spent
 
@@ -2138,7 +2749,8 @@ def settle_settings(requested: dict[str, Any], card: Card | None, dataset: Datas
         if dataset.tokenizer_sha256 and card.tokenizer_sha256 != dataset.tokenizer_sha256:
             raise UserError(f"The model was trained with another tokenizer than {dataset.folder}'s. Change DATA_PATH.")
         finished = ["model", "train"] + ["export"] * ("EVAL_ARTIFACT" in requested)
-        return make_settings(card.settings | requested | make_settings(card.settings).variables(*finished))
+        stored = BEFORE_DECLARED | card.settings
+        return make_settings(stored | requested | make_settings(stored).variables(*finished))
     if dataset.tokenizer is None:
         raise UserError(f"{dataset.folder} does not include its tokenizer. Set TOKENIZER_PATH to the .model file.")
     vocab_size = dataset.tokenizer.vocab_size()
@@ -2183,6 +2795,8 @@ def check_job(environ: Mapping[str, str], device: torch.device) -> Job:
         run, runtime = settings.run, Runtime(settings.run, device)
         if runtime.kernel != "sdpa" and settings.model.head_dim not in range(8, 257, 8):
             raise UserError("Flash attention needs heads of 8, 16, ... 256 channels. Set ATTENTION_KERNEL=sdpa.")
+        if settings.score.reads_spellings and not dataset.tokenizer:
+            raise UserError("PPM and word hints need the tokenizer. Set TOKENIZER_PATH to the .model file.")
         whole = load_validation(dataset, settings.model.vocab_size)
         split = whole.head(run.val_docs, run.val_tokens)
         if not split.target_bytes.any():
@@ -2290,7 +2904,7 @@ def run_job(job: Job) -> dict[str, Any]:
         "val_bpb": scores[headline].bpb,
         "val_loss": scores[headline].loss,
         "scorer": headline,
-        "scorers": {name: {"bpb": score.bpb, "nats": score.nats} for name, score in scores.items()},
+        "scorers": {name: {"bpb": score.bpb, **vars(score)} for name, score in scores.items()},
         "quantized_bpb": quantized.bpb,
         **figures,
         "eval_seconds": eval_seconds,

@@ -25,6 +25,8 @@ WORDS = (
     "the a small quiet river village market garden teacher doctor walked found carried opened painted under over "
     "beside because while yellow heavy bright morning evening letter window basket Anna Oslo NASA iPhone café 1987"
 ).split()
+# A toy vocabulary with silent tokens, a marker, punctuation, and tokens that repeat or begin others.
+SPELLINGS = [s.encode() for s in ("", "", " a", " A", " ab", " abc", " b", "a", "b", "b", ",", "\ue001")]
 REFRAIN = " Every village keeps its own ledger of harvests, floods and weddings, and reads it aloud each winter."
 
 

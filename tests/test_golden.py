@@ -115,13 +115,12 @@ def test_test_time_training(monkeypatch, lr, key):
     )
     runtime = cpu_runtime(settings)
     model = tg.load_model(tg.Card(settings.stored(), None, 0, True), WEIGHTS, runtime)
-    evaluator = tg.Evaluator(model, True, settings, runtime, adapt=True)
+    evaluator = tg.Evaluator(model, True, settings, runtime, [])
 
-    adapters = evaluator.make_adapters(split)
     by_visit = np.stack([TTT[f"lora_a.{site}"] for site in ("key", "attn_out", "mlp")], 2)
-    adapters.start_a = torch.from_numpy(np.hstack([by_visit.reshape(3, -1), TTT["lora_a.head"].reshape(3, -1)]))
-    monkeypatch.setattr(evaluator, "make_adapters", lambda split: adapters)
-    losses = -evaluator.log_probs(split, np.full(98, tg.NO_HINT))[:, 0]
+    start_a = torch.from_numpy(np.hstack([by_visit.reshape(3, -1), TTT["lora_a.head"].reshape(3, -1)]))
+    monkeypatch.setattr(evaluator.adapters, "start_a", lambda document: start_a[document])
+    losses = evaluator.nats(split)["control"]
 
     # The entry places a last, short chunk's window by where the document ends, which is in the future. We do not.
     same_window = np.r_[0:56, 61:98]

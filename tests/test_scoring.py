@@ -1,93 +1,47 @@
 """The score is causal, normalised and counted once (the S faults), through the real evaluation loop."""
 
 import collections
+import itertools
 import math
 
 import numpy as np
 import pytest
 import torch
-from support import cpu_runtime, random_model, settings_for, split_of
+from support import SPELLINGS, cpu_runtime, packed_row, random_model, settings_for, split_of
 
 import train_gpt as tg
 
-VOCAB = 12
+VOCAB = len(SPELLINGS)
 TOY = {"VOCAB_SIZE": VOCAB, "NUM_LAYERS": 3, "LOOP_START": 0, "LOOP_END": 1, "NUM_LOOPS": 1, "PARALLEL_START_LAYER": 2}
-TOY |= {"TTT_CHUNK_SIZE": 4, "TTT_EVAL_SEQ_LEN": 10, "EVAL_SEQ_LEN": 10, "TTT_LORA_LR": 0.02, "TOKEN_ORDER": 3}
+TOY |= {"TTT_CHUNK_SIZE": 4, "TTT_CHUNK_GROWTH": 0, "TTT_EVAL_SEQ_LEN": 10, "EVAL_SEQ_LEN": 10, "TTT_LORA_LR": 0.02}
+TOY |= {"TOKEN_ORDER": 3, "WITHIN_BOOST": 0.75, "WORD_BOOST": 0.75, "NGRAM_CACHE": 1, "PPM_ENABLED": 1}
+MODES = {
+    "plain": {"TTT_ENABLED": 0},
+    "sliding": {"TTT_ENABLED": 0, "EVAL_STRIDE": 3},
+    "ttt": {"TTT_Q_LORA": 1, "TTT_V_LORA": 1},
+    "growing": {"TTT_CHUNK_SIZE": 2, "TTT_CHUNK_GROWTH": 1},
+    "phased": {"PHASED_TTT_PREFIX_DOCS": 4, "PHASED_TTT_NUM_PHASES": 2, "TTT_WARM_START_A": 1},
+}
 PHRASE = [2, 3, 4, 5, 6, 7]
 TOKENS = np.array([1, *PHRASE, 8, 9, 1, 1, 10, 1, *PHRASE * 3, 11, 1, 9, *PHRASE, 1])  # lengths 9, 1, 2, 20, 8
 
 
 def evaluator(**variables):
     settings = settings_for(**TOY | variables)
-    return tg.Evaluator(random_model(settings), True, settings, cpu_runtime(settings), settings.score.ttt_enabled)
+    return tg.Evaluator(random_model(settings), True, settings, cpu_runtime(settings), SPELLINGS)
 
 
-def score(tokens, scorer=None, **variables):
+def score(tokens, **variables):
     """Each scorer's loss on each target."""
-    scorer, split = scorer or evaluator(**variables), split_of(tokens)
-    hints = tg.token_hints(split.tokens, scorer.settings.score)
-    return tg.scorer_nats(scorer.log_probs(split, hints), hints, split, scorer.settings.score)
+    return evaluator(**variables).nats(split_of(tokens))
 
 
-def reference_hints(tokens, order, threshold):
-    followers, leaders, hints = collections.defaultdict(collections.Counter), {}, []
-    for position in range(1, len(tokens)):
-        if position < order - 1:
-            hints.append(tg.NO_HINT)
-            continue
-        context, target = tuple(tokens[position - order + 1 : position]), tokens[position]
-        counts = followers[context]
-        hints.append(
-            leaders[context] if counts and counts[leaders[context]] / counts.total() >= threshold else tg.NO_HINT
-        )
-        counts[target] += 1
-        if counts[target] > counts[leaders.setdefault(context, target)]:
-            leaders[context] = target
-    return hints
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_hints_match_a_dictionary(seed):
-    rng = np.random.default_rng(seed)
-    order, threshold = int(rng.choice([2, 3, 5, 16])), float(rng.choice([0, 0.5, 0.8, 1]))
-    alphabet = rng.choice([0, 1, 2, 3, 256, 65535], rng.integers(2, 6), replace=False)
-    phrases = [rng.choice(alphabet, rng.integers(1, 40)) for _ in range(5)]
-    tokens = np.concatenate([phrases[i] for i in rng.integers(0, 5, rng.choice([2, 100]))]).astype(np.uint16)
-    hints = tg.token_hints(tokens, tg.ScoreSettings(token_order=order, token_threshold=threshold))
-    assert hints.tolist() == reference_hints(tokens.tolist(), order, threshold)
-
-
-def test_contexts_with_the_same_hash_stay_apart():
-    # The Thue-Morse word and its complement collide under every polynomial hash modulo 2^64.
-    word = np.array([bin(i).count("1") % 2 for i in range(2048)], np.uint16)
-    first = tg.first_occurrences(np.concatenate([word, 1 - word, word]), 2048, np.zeros(1 << 14, np.uint64))
-    assert first[[2047, 4095, 6143]].tolist() == [2047, 4095, 2047]
-
-
-def test_tilt_and_hedge_match_their_definitions():
-    rng, split, settings = np.random.default_rng(0), split_of(TOKENS), settings_for(**TOY).score
-    p = rng.dirichlet(np.ones(VOCAB), len(TOKENS) - 1)
-    hints, every = tg.token_hints(split.tokens, settings), np.arange(len(p))
-    nats = tg.scorer_nats(np.log(np.stack([p[every, TOKENS[1:]], p[every, hints]], 1)), hints, split, settings)
-    assert {True, False} == {hint == target for hint, target in zip(hints, TOKENS[1:], strict=True) if hint >= 0}
-    for start, length in zip(split.starts, split.lengths, strict=True):
-        summed_loss = np.zeros(5)
-        for i in range(start, start + length):
-            if (i - start) % 4 == 0:
-                weights = np.exp(-0.35 * summed_loss) / np.exp(-0.35 * summed_loss).sum()
-            experts = p[i] * np.exp(2.625 * np.outer([0.5, 0.75, 1, 1.25, 1.5], np.arange(VOCAB) == hints[i]))
-            chances = experts[:, TOKENS[i + 1]] / experts.sum(1)
-            assert [nats["tilt"][i], nats["hedge"][i]] == pytest.approx(-np.log([chances[2], weights @ chances]))
-            summed_loss -= np.log(chances)
-
-
-@pytest.mark.parametrize("ttt", [0, 1])
-def test_s1_every_target_is_scored_once_at_any_batch_size(ttt):
-    alone, *batched = (score(TOKENS, TTT_ENABLED=ttt, TTT_BATCH_SIZE=size) for size in (1, 2, 32))
+@pytest.mark.parametrize("mode", MODES)
+def test_s1_every_target_is_scored_once_at_any_batch_size(mode):
+    alone, *batched = (score(TOKENS, TTT_BATCH_SIZE=size, **MODES[mode]) for size in (1, 2, 32))
     assert len(alone["control"]) == len(TOKENS) - 1 and alone["control"].min() > 0
-    for nats in batched:
-        for name in ("control", "tilt", "hedge"):
-            np.testing.assert_allclose(nats[name], alone[name], atol=2e-4)
+    for nats, name in itertools.product(batched, alone):
+        np.testing.assert_allclose(nats[name], alone[name], atol=2e-4)
 
 
 @pytest.mark.parametrize("repeat", [0, 2])
@@ -95,50 +49,49 @@ def test_s1_a_dropped_or_repeated_batch_stops_the_run(monkeypatch, repeat):
     scorer = evaluator(TTT_BATCH_SIZE=2)
     monkeypatch.setattr(scorer.runtime, "queue", lambda jobs: [0] * repeat + list(range(1, jobs)))
     with pytest.raises(tg.RunError, match="exactly once"):
-        score(TOKENS, scorer)
+        scorer.nats(split_of(TOKENS))
 
 
-def test_plain_scoring_reads_each_document_alone():
-    scorer = evaluator(TTT_ENABLED=0)
-    nats, split = score(TOKENS, scorer)["control"], split_of(TOKENS)
+@pytest.mark.parametrize(
+    ("stride", "window_starts"), [(0, [0] * 10 + [10] * 10), (4, [0] * 10 + [4] * 4 + [8] * 4 + [12] * 2)]
+)
+def test_without_ttt_a_target_sees_its_own_documents_window(stride, window_starts):
+    scorer, split = evaluator(TTT_ENABLED=0, EVAL_STRIDE=stride), split_of(TOKENS)
+    nats = scorer.nats(split)["control"]
     for start, length in zip(split.starts, split.lengths, strict=True):
-        for begin in range(start, start + length, 10):
-            window = torch.from_numpy(TOKENS[begin : min(begin + 10, start + length) + 1])
-            state = scorer.model(window[None, :-1], tg.Layout(torch.arange(len(window) - 1)[None]), scorer.visits)
-            expected = torch.nn.functional.cross_entropy(scorer.model.logits(state)[0], window[1:], reduction="none")
-            np.testing.assert_allclose(nats[begin : begin + len(expected)], expected, atol=1e-5)
+        for position in range(length):
+            window = torch.from_numpy(TOKENS[start + window_starts[position] : start + position + 1])
+            state = scorer.model(window[None], tg.Layout(torch.arange(len(window))[None]), scorer.visits)
+            expected = -scorer.model.logits(state)[0, -1].log_softmax(0)[TOKENS[start + position + 1]]
+            assert nats[start + position] == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("target", [4, 15, 21, 28, 29, 36])
-def test_s3_the_probabilities_of_all_targets_sum_to_one(target):
-    scorer, totals = evaluator(), collections.Counter()
+@pytest.mark.parametrize(("mode", "target"), [*itertools.product(MODES, [21, 36]), ("ttt", 4), ("ttt", 28)])
+def test_s3_the_probabilities_of_all_targets_sum_to_one(mode, target):
+    totals = collections.Counter()
     for token in range(VOCAB):  # BOS too, which ends the document early
         tokens = TOKENS.copy()
         tokens[target + 1] = token
-        totals.update({name: math.exp(-nats[target]) for name, nats in score(tokens, scorer).items()})
-    assert totals == pytest.approx({"control": 1, "tilt": 1, "hedge": 1}, abs=1e-4)
-    assert target == 4 or tg.token_hints(split_of(TOKENS).tokens, scorer.settings.score)[target] != tg.NO_HINT
+        nats = score(tokens, **MODES[mode])
+        totals.update({name: math.exp(-losses[target]) for name, losses in nats.items()})
+    assert totals == pytest.approx(dict.fromkeys(evaluator().score.scorers, 1), abs=1e-4)
+    assert target == 4 or all(nats[name][target] != nats["control"][target] for name in ("hedge", "cache", "ppm"))
 
 
-@pytest.mark.parametrize("order", [2, 3, 16])
-def test_s4_random_tokens_cost_their_entropy(order):
-    split = split_of(np.append(1, np.random.default_rng(order).integers(0, 50, 50_000)))
-    settings = tg.ScoreSettings(token_order=order, token_threshold=0)
-    hints = tg.token_hints(split.tokens, settings)
-    for nats in tg.scorer_nats(np.full((50_000, 2), -math.log(50)), hints, split, settings).values():
-        assert nats.sum() >= 50_000 * math.log(50) - 20
-
-
-@pytest.mark.parametrize("replacement", [1, 10])
-def test_s5_changing_a_token_changes_no_earlier_loss(replacement):
-    scorer = evaluator(TTT_Q_LORA=1, TTT_V_LORA=1)
-    before = score(TOKENS, scorer)
+@pytest.mark.parametrize("mode", MODES)
+def test_s5_changing_a_token_changes_no_earlier_loss(mode):
+    before = score(TOKENS, **MODES[mode])
     for position in range(13, 31):
         tokens = TOKENS.copy()
-        tokens[position] = replacement
-        for name, nats in score(tokens, scorer).items():
+        tokens[position] = 1 if position % 2 else 10
+        for name, nats in score(tokens, **MODES[mode]).items():
             np.testing.assert_allclose(nats[: position - 1], before[name][: position - 1], atol=2e-4)
             assert abs(nats[position - 1] - before[name][position - 1]) > 1e-3
+
+
+def test_no_scorer_feeds_the_ttt_gradient():
+    alone = score(TOKENS, **dict.fromkeys(map(str.upper, tg.SCORER_SWITCHES.values()), 0))
+    assert list(alone) == ["control"] and alone["control"].tolist() == score(TOKENS)["control"].tolist()
 
 
 def test_ttt_learns_from_the_second_chunk_on_and_within_a_document():
@@ -148,25 +101,67 @@ def test_ttt_learns_from_the_second_chunk_on_and_within_a_document():
     assert not np.allclose(score(TOKENS, SEED=7)["control"], adapted, atol=1e-3)
 
 
-def test_s7_scoring_and_adapting_leave_nothing_behind():
-    scorer = evaluator()
-    weights = {name: weight.clone() for name, weight in scorer.model.state_dict().items()}
+def test_chunks_grow_with_the_position_and_the_work_is_counted():
+    scorer = evaluator(TTT_CHUNK_SIZE=16, TTT_CHUNK_GROWTH=0.5, TTT_MAX_CHUNK=64, TTT_EVAL_SEQ_LEN=200)
+    chunks = list(itertools.islice(scorer.chunks(), 9))
+    assert [chunk.end for chunk in chunks] == [16, 32, 48, 72, 104, 152, 216, 280, 344]
+    assert [chunk.first for chunk in chunks[5:]] == [0, 16, 80, 144]
+    assert scorer.work(np.array([1, 16, 17, 220])).tolist() == [1, 16, 16 + 17, 424 + 200 + 140]
+
+
+def test_a_phase_is_an_epoch_of_sgd_on_the_documents_scored_so_far(monkeypatch):
+    monkeypatch.setattr(tg, "PHASE_STEP_TOKENS", 6)
+    monkeypatch.setattr(tg, "PHASE_LR", 0.1)
+    phased = score(TOKENS, PHASED_TTT_PREFIX_DOCS=3, PHASED_TTT_NUM_PHASES=1)["control"]
+    assert phased[:12] == pytest.approx(score(TOKENS)["control"][:12], abs=1e-4)
+
+    by_hand = evaluator()
+    model, weights = by_hand.model.requires_grad_(), list(by_hand.model.parameters())
+    momenta = [0] * len(weights)
+    for start, rate in ((0, 0.1), (6, 0.05)):
+        row = packed_row(TOKENS[start : start + 7], 10)
+        loss = model.summed_loss(model(row.ids, row.layout, by_hand.visits), row.targets) / 6
+        grads = torch.autograd.grad(loss, weights, materialize_grads=True)
+        clip = min(1, 1 / torch.cat([grad.flatten() for grad in grads]).norm())
+        momenta = [0.9 * momentum + clip * grad for momentum, grad in zip(momenta, grads, strict=True)]
+        for weight, momentum in zip(weights, momenta, strict=True):
+            weight.data -= rate * momentum
+    model.requires_grad_(False)
+    assert phased[12:] == pytest.approx(by_hand.nats(split_of(TOKENS))["control"][12:], abs=1e-3)
+    assert phased[12:] != pytest.approx(score(TOKENS)["control"][12:], abs=0.05)
+
+
+def test_a_warm_start_is_the_a_that_the_phases_last_document_ended_with():
+    warm, cold = evaluator(**MODES["phased"] | {"PHASED_TTT_NUM_PHASES": 1}), evaluator(TTT_BATCH_SIZE=1)
+    nats = warm.nats(split_of(TOKENS))["control"]
+    cold.runtime.queue = lambda jobs: reversed(range(jobs))  # the longest, document 3, comes last
+    cold.nats(split_of(TOKENS))
+    ended_with = cold.adapters.weights[0, : cold.adapters.a_size]
+    torch.testing.assert_close(warm.adapters.start_a(4), ended_with, atol=1e-4, rtol=0)
+    assert not torch.allclose(ended_with, cold.adapters.start_a(3), atol=1e-3)
+    assert nats[36:] != pytest.approx(score(TOKENS, PHASED_TTT_PREFIX_DOCS=4, PHASED_TTT_NUM_PHASES=1)["control"][36:])
+
+
+@pytest.mark.parametrize("mode", ["ttt", "phased"])
+def test_s7_scoring_and_adapting_leave_the_model_as_it_was(mode):
+    settings = settings_for(**TOY | MODES[mode])
+    model, runtime = random_model(settings), cpu_runtime(settings)
     with torch.inference_mode():
-        tg.plain_score(scorer.model, True, split_of(TOKENS[:7]), scorer.settings, scorer.runtime)
-    first, second = score(TOKENS, scorer), score(TOKENS, scorer)
-    assert first["hedge"].tolist() == second["hedge"].tolist() == score(TOKENS)["hedge"].tolist()
-    torch.testing.assert_close(scorer.model.state_dict(), weights, atol=0, rtol=0)
-    assert all(parameter.grad is None for parameter in scorer.model.parameters())
+        tg.plain_score(model, True, split_of(TOKENS[:7]), settings, runtime)
+    first, second = (tg.Evaluator(model, True, settings, runtime, SPELLINGS).nats(split_of(TOKENS)) for _ in range(2))
+    assert first["hedge"].tolist() == second["hedge"].tolist()
+    torch.testing.assert_close(model.state_dict(), random_model(settings).state_dict(), atol=0, rtol=0)
+    assert all(parameter.grad is None for parameter in model.parameters())
 
 
 def test_r4_long_documents_get_smaller_batches():
-    scorer = evaluator(TTT_EVAL_SEQ_LEN=1000, MEMORY_GB=0.1)
-    split = split_of(np.concatenate([[1] + [2] * size for size in [9] * 40 + [5000] * 5 + [200] * 10]))
-    batches = scorer.batches(split, scorer.make_adapters(split))
+    scorer = evaluator(TTT_EVAL_SEQ_LEN=1000, MEMORY_GB=0.1, TTT_BATCH_SIZE=32)
+    lengths = np.array([10] * 40 + [5000] * 5 + [200] * 10)
+    batches = scorer.batches(lengths, range(55))
     assert sorted(np.concatenate(batches)) == list(range(55))
     assert len(batches[0]) < 5 and max(map(len, batches)) == 32
     token_bytes = tg.activation_bytes(scorer.model.shape, torch.float32, compiled=False)
-    assert max(len(batch) * min(1000, split.lengths[batch].max()) * token_bytes for batch in batches) <= 1e8
+    assert max(len(batch) * min(1000, lengths[batch].max()) * token_bytes for batch in batches) <= 1e8
 
 
 def test_bpb_is_total_nats_over_ln_2_over_total_bytes():
