@@ -11,7 +11,7 @@ Contents, in the order of the pipeline:
      8. Artifact       checkpoint, entropy-coded model, counted code
      9. Scorers        count tables, tilt and Hedge, the n-gram cache, PPM
     10. Evaluation     the one scoring loop, with per-document test-time training (TTT)
-    11. GPU fast paths flash attention
+    11. GPU fast paths flash attention, two Triton kernels, and their check against the plain twins
     12. Main
 
 Shapes:
@@ -51,7 +51,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import constriction
 import numba
@@ -62,6 +62,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
+
+if TYPE_CHECKING:
+    import triton.language as tl
 
 Value = TypeVar("Value")
 
@@ -87,9 +90,12 @@ class UserError(RunError):
 # ======================================================================================================================
 
 
-def setting(default: Any, doc: str, low: float = 0, high: float = math.inf, choices: tuple[str, ...] = ()) -> Any:
+def setting(
+    default: Any, doc: str, low: float = 0, high: float = math.inf, choices: tuple[str, ...] = (), form: str = ""
+) -> Any:
     """Declare a setting. Its variable is the field's name in capitals, and its type is the default's."""
-    return dataclasses.field(default=default, metadata={"doc": doc, "low": low, "high": high, "choices": choices})
+    rules = {"doc": doc, "low": low, "high": high, "choices": choices, "form": form}
+    return dataclasses.field(default=default, metadata=rules)
 
 
 @dataclass(frozen=True)
@@ -120,6 +126,7 @@ class RunSettings:
     attention_kernel: str = setting(
         "auto", "FlashAttention-3, torch's own flash kernel, or SDPA", choices=("auto", "flash3", "flash", "sdpa")
     )
+    triton_kernels: bool = setting(True, "On Hopper and later GPUs, fuse the MLP's activation and the loss")
     memory_gb: float = setting(0.0, "Memory a rank may spend on activations; 0 is 80% of a GPU, or 2 GB on a CPU")
 
 
@@ -145,6 +152,13 @@ class ModelSettings:
     loop_end: int = setting(5, "Last looped layer")
     num_loops: int = setting(2, "Extra rounds through the looped layers; 0 is off")
     parallel_start_layer: int = setting(8, "From this layer on, attention and MLP run in two lanes; 0 is off")
+    gated_attention: bool = setting(False, "Gate each head's output by the whole attention input")
+    ve_dim: int = setting(0, "Width of a second token table, which is added to attention's values; 0 is off")
+    ve_layers: str = setting("7,8,9,10", "The layers that add it", form=r"\d+(,\d+)*")
+
+    @property
+    def value_layers(self) -> list[int]:
+        return [int(layer) for layer in self.ve_layers.split(",") if self.ve_dim]
 
     @property
     def head_dim(self) -> int:
@@ -172,6 +186,11 @@ class TrainSettings:
     train_batch_tokens: int = setting(786432, "Tokens in a step", low=1)
     micro_batches: int = setting(8, "Parts of a step, each clipped on its own and dealt out to the ranks", low=1)
     train_seq_len: int = setting(2048, "Documents are cut every N tokens", low=1, high=MAX_CONTEXT)
+    train_seq_schedule: str = setting(
+        "",
+        "Other cuts earlier in the run, as tokens@until, like 1024@0.1,2048@0.7",
+        form=r"[1-9]\d*@\d*\.?\d+(,[1-9]\d*@\d*\.?\d+)*",
+    )
     grad_clip_norm: float = setting(0.3, "Largest gradient norm of a micro-batch; 0 is off")
     warmup_steps: int = setting(20, "Steps on synthetic tokens that prime the compiler, off the clock")
     warmdown_frac: float = setting(0.85, "Last share of the run, over which the rates fall", high=1)
@@ -189,8 +208,16 @@ class TrainSettings:
     beta1: float = setting(0.9, "First AdamW beta", high=0.999999)
     beta2: float = setting(0.99, "Second AdamW beta", high=0.999999)
     ema_decay: float = setting(0.9965, "Decay of the exported weight average; 0 exports the last weights", high=1)
+    swa_enabled: bool = setting(False, "Export a plain average instead, taken once the rate multiplier is under 0.2")
+    swa_every: int = setting(50, "Steps between that average's samples", low=1)
     gptq_calibration_batches: int = setting(16, "Training batches that give the Hessians, on the clock", low=1)
     gptq_reserve_seconds: float = setting(0.5, "Least time kept for calibration; more is kept if it measures slower")
+
+    @property
+    def contexts(self) -> list[tuple[int, float]]:
+        """Where documents are cut, and until what progress."""
+        stages = re.findall(r"(\d+)@([\d.]+)", self.train_seq_schedule)
+        return [*((int(tokens), float(until)) for tokens, until in stages), (self.train_seq_len, math.inf)]
 
 
 @dataclass(frozen=True)
@@ -318,6 +345,16 @@ DECLARED: dict[str, Any] = {f.name.upper(): f for group in GROUPS.values() for f
 PRESETS = {
     "record": "",
     "pr2050": "QK_GAIN_INIT=5 MATRIX_LR=0.026",
+    "pr1854": """
+        QK_GAIN_INIT=5 MATRIX_LR=0.026 BETA2=0.95 WARMDOWN_FRAC=0.75 SPARSE_ATTN_GATE_SCALE=1 MLP_CLIP_SIGMAS=12
+        EMBED_CLIP_SIGMAS=15 EVAL_SEQ_LEN=2048 TTT_EVAL_SEQ_LEN=2048 TTT_LORA_RANK=96 TTT_LORA_LR=1e-4 TTT_BETA2=0.999
+        TTT_WEIGHT_DECAY=1 TTT_Q_LORA=1 TTT_V_LORA=1 PHASED_TTT_PREFIX_DOCS=2000 TTT_WARM_START_A=1
+        NGRAM_TILT_ENABLED=0 PPM_ENABLED=1 PPM_LEARNT_WEIGHT=0""",
+    "pr909": """
+        MLP_MULT=3 NUM_LOOPS=0 PARALLEL_START_LAYER=0 QK_GAIN_INIT=1.5 SPARSE_ATTN_GATE_ENABLED=0 GATED_ATTENTION=1
+        VE_DIM=64 MATRIX_LR=0.025 SCALAR_LR=0.025 TIED_EMBED_LR=0.035 MUON_MOMENTUM=0.99 MUON_WD=0.04 EMBED_WD=0.04
+        ADAM_WD=0.04 BETA2=0.95 EMA_DECAY=0.997 LQER_ENABLED=0 TTT_ENABLED=0 EVAL_SEQ_LEN=2048 EVAL_STRIDE=64
+        NGRAM_TILT_ENABLED=0 NGRAM_CACHE=1 NGRAM_LEARNT_WEIGHT=0 HEDGE_ENABLED=1""",
     "demo": """
         NUM_LAYERS=6 MODEL_DIM=128 NUM_HEADS=2 NUM_KV_HEADS=1 LOOP_START=2 LOOP_END=3 NUM_LOOPS=1
         PARALLEL_START_LAYER=5 QK_GAIN_INIT=2 MAX_WALLCLOCK_SECONDS=90 TRAIN_BATCH_TOKENS=4096 MICRO_BATCHES=4
@@ -335,8 +372,7 @@ PRESETS = {
 FIXED = {
     **dict.fromkeys(("CASEOPS_ENABLED", "NGRAM_BUCKETS"), None),
     **dict.fromkeys(("FUSED_CE_ENABLED", "LQER_ASYM_ENABLED", "TIE_EMBEDDINGS"), True),
-    **dict.fromkeys(("BIGRAM_VOCAB_SIZE", "GRADQUANT_ENABLED", "GATED_ATTENTION", "VE_DIM", "SWA_ENABLED"), False),
-    "TTT_BETA1": False,
+    **dict.fromkeys(("BIGRAM_VOCAB_SIZE", "GRADQUANT_ENABLED", "TTT_BETA1"), False),
 }
 # Stored files that lack a setting were made before it existed, when the entry behaved as these values say.
 BEFORE_DECLARED = {"TTT_CHUNK_GROWTH": 0.0}
@@ -357,6 +393,10 @@ def parse_setting(name: str, text: str) -> Any:
         if word in rules["choices"]:
             return word
         raise UserError(f"{name}={text} is not available. Use one of: {', '.join(rules['choices'])}.")
+    if rules["form"]:
+        if re.fullmatch(rules["form"], word := word.replace(" ", "")):
+            return word
+        raise UserError(f"{name}={text} is not a list of this form. {rules['doc']}, joined by commas.")
     if kind is str:
         return text
     if kind is bool:
@@ -433,6 +473,10 @@ def check_together(settings: Settings) -> None:
         "LOOP_START to LOOP_END must be layers below NUM_LAYERS, unless NUM_LOOPS is 0": (
             model.loop_start <= model.loop_end < model.num_layers or not model.num_loops
         ),
+        "VE_LAYERS must be below NUM_LAYERS": all(layer < model.num_layers for layer in model.value_layers),
+        f"TRAIN_SEQ_SCHEDULE must move forward, and cut within {MAX_CONTEXT} tokens": (
+            max(train.contexts)[0] <= MAX_CONTEXT and all(a[1] < b[1] for a, b in itertools.pairwise(train.contexts))
+        ),
         "TRAIN_BATCH_TOKENS must be a multiple of MICRO_BATCHES": train.train_batch_tokens % train.micro_batches == 0,
         "GPTQ_RESERVE_SECONDS must be below MAX_WALLCLOCK_SECONDS": train.gptq_reserve_seconds < budget or not budget,
         "TTT_CHUNK_SIZE must be at most TTT_EVAL_SEQ_LEN": score.ttt_chunk_size <= score.ttt_eval_seq_len,
@@ -489,10 +533,13 @@ class Runtime:
 
         flash = generation >= 8 and self.train_dtype == torch.bfloat16
         flash3 = flash and generation == 9 and importable("flash_attn_interface")
-        self.kernels = ["flash3"] * flash3 + ["flash"] * flash + ["sdpa"]
-        self.kernel = self.kernels[0] if run.attention_kernel == "auto" else run.attention_kernel
-        if self.kernel not in self.kernels:
-            raise UserError(f"ATTENTION_KERNEL={self.kernel} cannot run here. Use one of: {', '.join(self.kernels)}.")
+        self.attentions, asked = ["flash3"] * flash3 + ["flash"] * flash + ["sdpa"], run.attention_kernel
+        if asked not in ("auto", *self.attentions):
+            raise UserError(f"ATTENTION_KERNEL={asked} cannot run here. Use one of: {', '.join(self.attentions)}.")
+        del self.attentions[: 0 if asked == "auto" else self.attentions.index(asked)]
+        self.has_tensor_copy_engine = flash and generation >= 9
+        # Plain until choose_kernels has checked the fast ones.
+        self.kernels, self.kernel_names = Kernels(), {"attention": "sdpa", "mlp": "plain", "loss": "plain"}
 
     @staticmethod
     def connect() -> torch.device:
@@ -523,10 +570,20 @@ class Runtime:
         card = torch.cuda.get_device_properties(device)
         return card.name, card.major, 0.8 * card.total_memory
 
-    def attention(self, compiled: bool = False) -> Attention:
-        if self.kernel == "sdpa":  # it loops over documents on the host, so it stays outside the graph
-            return torch.compiler.disable(sdpa_attention) if compiled else sdpa_attention
-        return {"flash3": flash3_attention, "flash": flash_attention}[self.kernel]
+    @property
+    def flash(self) -> bool:
+        return self.kernels.attention is not sdpa_attention
+
+    def peak_flops(self) -> float:
+        """What this device reaches on one large matrix product."""
+        size, times = 8192 if self.on_gpu else 512, []
+        x = torch.randn(size, size, dtype=self.train_dtype, device=self.device)
+        for _ in range(5):
+            self.synchronize()
+            started, _ = time.perf_counter(), x @ x
+            self.synchronize()
+            times.append(time.perf_counter() - started)
+        return 2 * size**3 / max(min(times), 1e-9)
 
     def compiles(self, repays_on_cpu: bool) -> bool:
         if self.compile_mode == "off" or (self.compile_mode == "auto" and not (self.on_gpu or repays_on_cpu)):
@@ -977,12 +1034,14 @@ class RowShape:
     longest: int  # documents are cut every so many tokens
     segments: int  # most segments in a row
     padded: bool  # all rows get one shape, for the compiler
+    cut: int = 0  # a shorter cut for now, which changes no shape
 
     def pack(self, tokens: np.ndarray) -> list[tuple[np.ndarray, ...]]:
         """A micro-batch as rows of (ids, targets, positions, offsets). Rows end between segments, so none is cut."""
         size = len(tokens) - 1
         documents = np.union1d(np.flatnonzero(tokens[:-1] == BOS), [0, size])
-        bounds = np.concatenate([np.arange(a, b, self.longest) for a, b in itertools.pairwise(documents)] + [[size]])
+        cuts = [np.arange(a, b, self.cut or self.longest) for a, b in itertools.pairwise(documents)]
+        bounds = np.concatenate([*cuts, [size]])
         rows: list[tuple[np.ndarray, ...]] = []
         while len(bounds) > 1:
             count = min(int(np.searchsorted(bounds, bounds[0] + self.tokens, "right")) - 1, self.segments)
@@ -1041,7 +1100,6 @@ def training_batches(
 # 4. Model
 # ======================================================================================================================
 
-Attention = Callable[[Tensor, Tensor, Tensor, Layout], Tensor]  # [B, T, H, E], 2 x [B, T, G, E] -> [B, T, H, E]
 LAYER_MATRICES = ("query", "key", "value", "attn_out", "mlp_up", "mlp_down")
 
 
@@ -1056,14 +1114,14 @@ class Taps(NamedTuple):
 NO_TAPS = Taps()
 
 
-def project(x: Tensor, owner: nn.Module, name: str, taps: Taps, adapter_input: Tensor | None = None) -> Tensor:
-    """Multiply by one of the owner's matrices. Every matrix is applied here, so this is where taps attach."""
-    y = F.linear(x, getattr(owner, name).to(x.dtype))
+def tapped(y: Tensor, x: Tensor, name: str, taps: Taps, scale: Tensor | None = None) -> Tensor:
+    """Every product y of a matrix passes through here, which is where taps attach. `x` is what they read."""
     if name in taps.hessians:
         add_second_moment(taps.hessians[name], x)
     if name in taps.adapters:
         a, b = taps.adapters[name]
-        y = y + (((x if adapter_input is None else adapter_input) @ a.mT) * taps.adapter_scale) @ b.mT
+        change = ((x @ a.mT) * taps.adapter_scale) @ b.mT
+        y = y + (change if scale is None else change * scale.to(y.dtype))
     return y
 
 
@@ -1096,6 +1154,60 @@ def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
     return torch.cat([sdpa_attention(*segment, Layout(layout.positions)) for segment in segments], 1)
 
 
+def activation(x: Tensor) -> Tensor:
+    return F.leaky_relu(x, 0.5).square()
+
+
+def plain_mlp(z: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return F.linear(activation(F.linear(z, up)), down)
+
+
+def softcap(raw: Tensor, cap: float) -> Tensor:
+    return torch.sigmoid(raw.float() * (2 / cap)) * (2 * cap) - cap  # cap * tanh(raw / cap), but quicker
+
+
+def plain_loss(raw: Tensor, targets: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+    """Cross-entropy [T] of the logits raw [T, V] once they are capped, and its gradient by `raw`. Padding gets 0."""
+    logits, real = softcap(raw, cap), targets[:, None] != NO_TARGET
+    peak, is_target = softcap(raw.amax(1, True), cap), torch.arange(raw.size(1), device=raw.device) == targets[:, None]
+    odds = (logits - peak).exp()
+    total = odds.sum(1, True)
+    losses = total.log() + peak - softcap(raw.gather(1, targets[:, None] * real), cap)
+    grad = (odds * (real / total) - is_target.float()) * (1 - (logits * (1 / cap)).square())
+    return (losses * real)[:, 0], grad.to(raw.dtype)
+
+
+class Kernels(NamedTuple):
+    """The parts of the model that have a faster form on a GPU. The defaults are their plain twins."""
+
+    attention: Callable[[Tensor, Tensor, Tensor, Layout], Tensor] = sdpa_attention  # [B, T, H or G, E] in and out
+    mlp: Callable[[Tensor, Tensor, Tensor], Tensor] = plain_mlp
+    loss: Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]] = plain_loss
+
+
+class HeadLoss(torch.autograd.Function):
+    """The summed loss of state [T, D]. Its gradients are taken at once, so no [T, V] tensor outlives the call."""
+
+    @staticmethod
+    def forward(ctx: Any, state: Tensor, weight: Tensor, targets: Tensor, cap: float, kernel: Any) -> Tensor:
+        losses, grad = kernel(state @ weight.T, targets, cap)
+        ctx.save_for_backward(grad @ weight, grad.T @ state)
+        return losses.sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        return *(grad * upstream for grad in ctx.saved_tensors), None, None, None
+
+
+class Shared(NamedTuple):
+    """What every visit reads."""
+
+    x0: Tensor  # [B, T, D], the embedded tokens
+    rotary: Tensor
+    layout: Layout
+    values: Tensor | None  # [B, T, G * E], the value embeddings
+
+
 class SecondLane(NamedTuple):
     """In the last layers the MLP reads a stream of its own, and both streams take both results."""
 
@@ -1111,10 +1223,10 @@ def filled(value: float, *shape: int) -> nn.Parameter:
 class Layer(nn.Module):
     depth_scale: Tensor
 
-    def __init__(self, shape: ModelSettings, index: int, attention: Attention) -> None:
+    def __init__(self, shape: ModelSettings, index: int, kernels: Kernels) -> None:
         super().__init__()
         dim = shape.model_dim
-        self.shape, self.attention = shape, attention
+        self.shape, self.kernels = shape, kernels
         self.xsa = index >= shape.num_layers - shape.xsa_last_n
         self.query, self.attn_out = filled(0, dim, dim), filled(0, dim, dim)
         self.key, self.value = filled(0, shape.kv_dim, dim), filled(0, shape.kv_dim, dim)
@@ -1124,17 +1236,16 @@ class Layer(nn.Module):
         self.query_gain = filled(shape.qk_gain_init, shape.num_heads)
         if shape.sparse_attn_gate_enabled:
             self.head_gate = filled(0, shape.num_heads, shape.gate_window)
+        if shape.gated_attention:
+            self.dense_gate, self.dense_gate_bias = filled(0, shape.num_heads, dim), filled(4, shape.num_heads)
+        self.value_scale = filled(1, 1) if index in shape.value_layers else None
         # A tensor, not a number, so that layers can share one compiled graph.
         self.register_buffer("depth_scale", torch.tensor((index + 1) ** -0.5 if shape.ln_scale else 1.0), False)
 
-    def forward(
-        self, x: Tensor, lane: SecondLane | None, x0: Tensor, rotary: Tensor, layout: Layout, taps: Taps
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, lane: SecondLane | None, shared: Shared, taps: Taps) -> tuple[Tensor, Tensor | None]:
         mix = self.input_mix.to(x.dtype)
-        u = mix[0] * x + mix[1] * x0
-        a = norm(u) * self.depth_scale
-        q, k, v = self.queries_keys_values(a, rotary, taps)
-        attended = self.merge_heads(self.attention(q, k, v, layout), v, a, taps)
+        u = mix[0] * x + mix[1] * shared.x0
+        attended = self.attend(norm(u) * self.depth_scale, shared, taps)
         if lane is None:
             y = u + attended
             return y + self.mlp(y, taps), None
@@ -1144,25 +1255,40 @@ class Layer(nn.Module):
             lane.carry[1] * lane.x + lane.write[0, 1] * attended + lane.write[1, 1] * fed,
         )
 
-    def queries_keys_values(self, a: Tensor, rotary: Tensor, taps: Taps) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = (project(a, self, name, taps).unflatten(-1, (-1, self.shape.head_dim)) for name in LAYER_MATRICES[:3])
-        return rotate(norm(q), rotary) * self.query_gain.to(a.dtype)[:, None], rotate(norm(k), rotary), v
-
-    def merge_heads(self, heads: Tensor, v: Tensor, a: Tensor, taps: Taps) -> Tensor:
-        shape = self.shape
+    def attend(self, a: Tensor, shared: Shared, taps: Taps) -> Tensor:
+        shape, matrices = self.shape, {"query": self.query, "key": self.key, "value": self.value}
+        if shape.sparse_attn_gate_enabled:
+            unread = shape.model_dim - shape.gate_window
+            matrices["sparse"] = F.pad(shape.sparse_attn_gate_scale * self.head_gate, (0, unread))
+        if shape.gated_attention:
+            matrices["dense"] = self.dense_gate
+        # All that reads `a` is one product.
+        parts = F.linear(a, torch.cat([*matrices.values()]).to(a.dtype)).split([len(w) for w in matrices.values()], -1)
+        q, k, v, *gates = (tapped(y, a, name, taps) for name, y in zip(matrices, parts, strict=True))
+        if shape.gated_attention:
+            gates[-1] = gates[-1] + self.dense_gate_bias.to(a.dtype)
+        if self.value_scale is not None and shared.values is not None:
+            v = v + self.value_scale.to(a.dtype) * shared.values
+        q, k, v = (x.unflatten(-1, (-1, shape.head_dim)) for x in (q, k, v))
+        q, k = rotate(norm(q), shared.rotary) * self.query_gain.to(a.dtype)[:, None], rotate(norm(k), shared.rotary)
+        heads = self.kernels.attention(q, k, v, shared.layout)
         if self.xsa:  # the stream already holds a token's own value, so heads bring only what is new
             grouped = heads.unflatten(2, (shape.num_kv_heads, -1))  # [B, T, G, H / G, E]
             own = F.normalize(v, dim=-1).unsqueeze(3)
             heads = (grouped - (grouped * own).sum(-1, keepdim=True) * own).flatten(2, 3)
-        if shape.sparse_attn_gate_enabled:
-            gate = F.linear(a[..., : shape.gate_window], self.head_gate.to(a.dtype))
-            heads = heads * torch.sigmoid(shape.sparse_attn_gate_scale * gate)[..., None]
-        return self.attn_scale.to(a.dtype) * project(heads.flatten(2), self, "attn_out", taps, adapter_input=a)
+        for gate in gates:
+            heads = heads * torch.sigmoid(gate)[..., None]
+        # An output scale goes on its matrix, which is far smaller than the output.
+        y = F.linear(heads.flatten(2), (self.attn_scale[:, None] * self.attn_out).to(a.dtype))
+        return tapped(y, a if taps.adapters else heads.flatten(2), "attn_out", taps, self.attn_scale)
 
     def mlp(self, x: Tensor, taps: Taps) -> Tensor:
         z = norm(x) * self.depth_scale
-        hidden = F.leaky_relu(project(z, self, "mlp_up", taps), 0.5).square()
-        return self.mlp_scale.to(x.dtype) * project(hidden, self, "mlp_down", taps, adapter_input=z)
+        up, down = self.mlp_up.to(x.dtype), (self.mlp_scale[:, None] * self.mlp_down).to(x.dtype)
+        if not taps.hessians:
+            return tapped(self.kernels.mlp(z, up, down), z, "mlp_down", taps, self.mlp_scale)
+        hidden = activation(tapped(F.linear(z, up), z, "mlp_up", taps))  # calibration looks inside
+        return tapped(F.linear(hidden, down), hidden, "mlp_down", taps, self.mlp_scale)
 
 
 class GPT(nn.Module):
@@ -1170,17 +1296,20 @@ class GPT(nn.Module):
 
     rotary: Tensor
 
-    def __init__(self, shape: ModelSettings, dtype: torch.dtype, attention: Attention) -> None:
+    def __init__(self, shape: ModelSettings, dtype: torch.dtype, kernels: Kernels) -> None:
         super().__init__()
-        self.shape, self.dtype = shape, dtype
+        self.shape, self.dtype, self.kernels = shape, dtype, kernels
         self.embedding = filled(0, shape.vocab_size, shape.model_dim)
-        self.layers = nn.ModuleList(Layer(shape, index, attention) for index in range(shape.num_layers))
+        self.layers = nn.ModuleList(Layer(shape, index, kernels) for index in range(shape.num_layers))
         skips = len(shape.visits(looped=True)) // 2
         self.skip_scale, self.skip_gate = filled(1, skips, shape.model_dim), filled(0, skips, shape.model_dim)
         if shape.smear_gate_enabled:
             self.smear_gate, self.smear_strength = filled(0, shape.gate_window), filled(0, 1)
         if shape.parallel_start_layer:
             self.lane_carry, self.lane_write = filled(1.1, shape.num_layers, 2), filled(1, shape.num_layers, 2, 2)
+        if shape.value_layers:
+            self.value_table, self.value_strength = filled(0, shape.vocab_size, shape.ve_dim), filled(0.1, 1)
+            self.value_projection = filled(0, shape.kv_dim, shape.ve_dim)
         frequencies = shape.rope_base ** (-torch.arange(0, shape.rope_dims, 2).double() / shape.rope_dims)
         angles = torch.outer(torch.arange(MAX_CONTEXT).double(), frequencies)
         self.register_buffer("rotary", torch.cat([angles.cos(), angles.sin()], -1).to(dtype), False)
@@ -1190,6 +1319,9 @@ class GPT(nn.Module):
         nn.init.normal_(self.embedding, std=0.005, generator=generator)
         for layer, name in itertools.product(self.layers, ("query", "key", "value", "mlp_up")):
             nn.init.orthogonal_(getattr(layer, name), generator=generator)
+        if self.shape.value_layers:
+            nn.init.normal_(self.value_table, std=0.01, generator=generator)
+            nn.init.orthogonal_(self.value_projection, generator=generator)
         return self
 
     def forward(
@@ -1201,8 +1333,8 @@ class GPT(nn.Module):
         run_layer: Callable[..., tuple[Tensor, Tensor | None]] = Layer.forward,
     ) -> Tensor:
         """The final normed state [B, T, D]. `taps` has an entry for each visit; `run_layer` may be compiled."""
-        x = x0 = self.embed(ids)
-        rotary = self.rotary[layout.positions].unsqueeze(2)
+        x = self.embed(ids)
+        shared = Shared(x, self.rotary[layout.positions].unsqueeze(2), layout, self.embed_values(ids))
         pushes = len(visits) // 2
         skips: list[Tensor] = []
         second: Tensor | None = None
@@ -1213,7 +1345,7 @@ class GPT(nn.Module):
                 gate, scale = torch.sigmoid(self.skip_gate[visit - pushes]), self.skip_scale[visit - pushes]
                 x = gate.to(x.dtype) * x + ((1 - gate) * scale).to(x.dtype) * skips.pop()
             lane = None if second is None else SecondLane(second, self.lane_carry[index], self.lane_write[index])
-            x, second = run_layer(self.layers[index], x, lane, x0, rotary, layout, taps[visit] if taps else NO_TAPS)
+            x, second = run_layer(self.layers[index], x, lane, shared, taps[visit] if taps else NO_TAPS)
             if visit < pushes:
                 skips.append(x)
         return norm(x if second is None else (x + second) / 2)
@@ -1226,18 +1358,19 @@ class GPT(nn.Module):
             e = e + share.to(e.dtype)[..., None] * F.pad(e[:, :-1], (0, 0, 1, 0))
         return norm(e)
 
+    def embed_values(self, ids: Tensor) -> Tensor | None:
+        if not self.shape.value_layers:
+            return None
+        projection = (self.value_strength * self.value_projection).to(self.dtype)
+        return F.linear(F.embedding(ids, self.value_table).to(self.dtype), projection)
+
     def logits(self, state: Tensor, taps: Taps = NO_TAPS) -> Tensor:
-        cap = self.shape.logit_softcap
-        raw = project(state, self, "embedding", taps).float()
-        return torch.sigmoid(raw * (2 / cap)) * (2 * cap) - cap  # cap * tanh(raw / cap), but quicker
+        raw = tapped(F.linear(state, self.embedding.to(state.dtype)), state, "embedding", taps)
+        return softcap(raw, self.shape.logit_softcap)
 
     def summed_loss(self, state: Tensor, targets: Tensor) -> Tensor:
-        logits, targets = self.logits(state).flatten(0, 1), targets.flatten()
-        if not torch.compiler.is_compiling():
-            return F.cross_entropy(logits, targets, reduction="sum")
-        # Picked by comparison, the target's logit needs no scatter in the backward pass, which then fuses whole.
-        is_target = torch.arange(logits.size(1), device=logits.device) == targets[:, None]
-        return ((logits.logsumexp(1) - (logits * is_target).sum(1)) * (targets != NO_TARGET)).sum()
+        weight, cap = self.embedding.to(state.dtype), self.shape.logit_softcap
+        return HeadLoss.apply(state.flatten(0, 1), weight, targets.flatten(), cap, self.kernels.loss)
 
 
 def is_layer_matrix(name: str) -> bool:
@@ -1332,12 +1465,12 @@ class Optimizer:
     """Muon for the layers' matrices and AdamW for the rest. Each rank updates and averages only its share."""
 
     def __init__(self, model: GPT, train: TrainSettings, runtime: Runtime, compiled: bool) -> None:
-        self.train, self.runtime, self.count = train, runtime, 0
+        self.train, self.runtime, self.count, self.swa_samples = train, runtime, 0, 0
         groups: dict[tuple[bool, float, float, tuple[int, ...]], list[nn.Parameter]] = {}
         for name, parameter in model.named_parameters():
             if is_layer_matrix(name):
                 key = (True, train.matrix_lr, train.muon_wd, tuple(parameter.shape))
-            elif name == "embedding":
+            elif name in ("embedding", "value_table"):
                 key = (False, train.tied_embed_lr, train.embed_wd, ())
             else:
                 key = (False, train.scalar_lr, train.adam_wd, ())
@@ -1365,11 +1498,20 @@ class Optimizer:
         torch._foreach_add_(totals, grads)
         return length
 
+    def share_in_average(self, lr_scale: float) -> float:
+        """How much of the exported average this step's weights become."""
+        if not self.train.swa_enabled:
+            # The EMA looks back over at most a ninth of the steps so far, or a short run would export its start.
+            return max(1 - self.train.ema_decay, 9 / (self.count + 8))
+        if lr_scale < 0.2 and self.count % self.train.swa_every == 0:
+            self.swa_samples += 1
+            return 1 / self.swa_samples
+        return float(not self.swa_samples)
+
     def step(self, lr_scale: float, momentum: float) -> None:
         self.count += 1
-        # The average looks back over at most a ninth of the steps so far, or a short run would export its start.
-        ema_share = max(1 - self.train.ema_decay, 9 / (self.count + 8))
-        for tensor, value in zip(self.now, (lr_scale, momentum, self.count, ema_share), strict=True):
+        now = lr_scale, momentum, self.count, self.share_in_average(lr_scale)
+        for tensor, value in zip(self.now, now, strict=True):
             tensor.fill_(value)
         start = self.runtime.start_collective
         arrivals = [start("reduce_scatter", bank.shard_grad, bank.grads) for bank in self.banks]
@@ -1384,7 +1526,7 @@ class Optimizer:
 
     def forget(self) -> None:
         """Undo steps that were taken at rate 0."""
-        self.count = 0
+        self.count = self.swa_samples = 0
         for bank in self.banks:
             torch._foreach_zero_(bank.moments)
 
@@ -1400,11 +1542,16 @@ class Optimizer:
 CPU_COMPILE_REPAID_SECONDS = 300
 
 
-def cpu_step_seconds(settings: Settings) -> float:
-    """A rough guess, from the matrix products at 100 GFLOP/s."""
+def step_flops(settings: Settings, looped: bool) -> int:
+    """Of the products with weights, forward and backward."""
     shape = settings.model
-    weights = shape.model_dim * (shape.vocab_size + (3 * shape.model_dim + 2 * shape.mlp_dim) * shape.num_layers)
-    return 6 * weights * settings.train.train_batch_tokens / 1e11
+    rows = shape.vocab_size + 2 * (shape.model_dim + shape.kv_dim + shape.mlp_dim) * len(shape.visits(looped))
+    return 6 * rows * shape.model_dim * settings.train.train_batch_tokens
+
+
+def cpu_step_seconds(settings: Settings) -> float:
+    """A rough guess, at 100 GFLOP/s."""
+    return step_flops(settings, looped=False) / 1e11
 
 
 def lr_multiplier(progress: float, train: TrainSettings) -> float:
@@ -1418,14 +1565,14 @@ def muon_momentum(step: int, train: TrainSettings) -> float:
 
 def plan_rows(settings: Settings, runtime: Runtime, compiled: bool) -> RowShape:
     """One row for a micro-batch if that fits in memory, or else as few equal rows as do."""
-    longest = settings.train.train_seq_len
+    shortest, longest = min(settings.train.contexts)[0], max(settings.train.contexts)[0]
     tokens = settings.train.train_batch_tokens // settings.train.micro_batches
     fitting = runtime.memory / activation_bytes(settings.model, runtime.train_dtype, compiled)
     if tokens > fitting:
         rows = math.ceil(tokens / max(fitting - longest, longest))
         tokens = min(tokens, math.ceil(tokens / rows) + longest)  # a row may end up to one segment early
     # An empty segment still costs a flash kernel time. This is over twice what FineWeb needs; more open another row.
-    segments = tokens if runtime.kernel == "sdpa" else tokens // longest + tokens // 512 + 32
+    segments = tokens // shortest + tokens // 512 + 32 if runtime.flash else tokens
     return RowShape(tokens, longest, segments, padded=compiled)
 
 
@@ -1436,10 +1583,12 @@ class Trainer:
         seconds = min(train.iterations * cpu_step_seconds(settings), train.max_wallclock_seconds or math.inf)
         self.compiled = runtime.compiles(repays_on_cpu=seconds >= CPU_COMPILE_REPAID_SECONDS)
         self.rows = plan_rows(settings, runtime, self.compiled)
-        model = GPT(shape, runtime.train_dtype, runtime.attention(self.compiled))
-        self.model = model.randomize(settings.run.seed).to(runtime.device)
+        kernels = runtime.kernels
+        if self.compiled and not runtime.flash:  # SDPA loops over documents on the host, so it stays outside the graph
+            kernels = kernels._replace(attention=torch.compiler.disable(sdpa_attention))
+        self.model = GPT(shape, runtime.train_dtype, kernels).randomize(settings.run.seed).to(runtime.device)
         self.optimizer = Optimizer(self.model, train, runtime, self.compiled and runtime.on_gpu)
-        self.row_loss = self.compile_row_loss()
+        self.row_loss, self.peak_flops = self.compile_row_loss(), sum(gather(runtime.peak_flops()))
 
     def compile_row_loss(self) -> Callable[[Row, tuple[int, ...]], Tensor]:
         """One graph for each visit order with a flash kernel. Otherwise one for each kind of layer, which is quick."""
@@ -1448,14 +1597,15 @@ class Trainer:
         def row_loss(row: Row, visits: tuple[int, ...]) -> Tensor:
             return summed_loss(model(row.ids, row.layout, visits, run_layer=run_layer), row.targets)
 
-        if self.compiled and self.runtime.kernel != "sdpa":
+        if self.compiled and self.runtime.flash:
             return torch.compile(row_loss, dynamic=False, fullgraph=True)
         if self.compiled:
             run_layer, summed_loss = torch.compile(run_layer, dynamic=False), torch.compile(summed_loss, dynamic=False)
         return row_loss
 
-    def batches(self, shards: Sequence[np.ndarray], first_step: int = 0) -> Iterator[list[list[Row]]]:
-        return training_batches(shards, first_step, self.rows, self.settings.train, self.runtime)
+    def batches(self, shards: Sequence[np.ndarray], first_step: int = 0, cut: int = 0) -> Iterator[list[list[Row]]]:
+        rows = dataclasses.replace(self.rows, cut=cut)
+        return training_batches(shards, first_step, rows, self.settings.train, self.runtime)
 
     def accumulate(self, micro_batches: Sequence[Sequence[Row]], visits: tuple[int, ...]) -> Tensor:
         """Give the optimizer this rank's gradients, and return this rank's part of the step's mean loss."""
@@ -1493,9 +1643,11 @@ class Trainer:
     ) -> tuple[int, bool]:
         """Train until the seconds or the steps run out. Return the steps taken and whether the last was looped."""
         run, shape, train, log = self.settings.run, self.settings.model, self.settings.train, self.runtime.log
-        batches = self.batches(shards)
-        step, elapsed, progress, looped, done = 0, 0.0, 0.0, False, False
+        step, elapsed, progress, looped, done, context = 0, 0.0, 0.0, False, False, 0
         while not done:
+            if context != (context := next(tokens for tokens, until in train.contexts if progress < until)):
+                batches = self.batches(shards, step, context)
+                log(f"context:{context} step:{step}")
             if not looped and shape.num_loops and progress >= train.enable_looping_at:
                 looped = True
                 log(f"layer_loop:enabled step:{step} frac:{progress:.3f}")
@@ -1510,7 +1662,8 @@ class Trainer:
             prefix = f"step:{step}/{train.iterations}"
             if run.train_log_every and (step % run.train_log_every == 0 or step == 1 or done):
                 speed = f"step_avg:{1000 * elapsed / step:.2f}ms tok/s:{step * train.train_batch_tokens / elapsed:.0f}"
-                log(f"{prefix} train_loss:{loss:.6f} train_time:{1000 * elapsed:.0f}ms {speed}")
+                share = step_flops(self.settings, looped) / took / self.peak_flops
+                log(f"{prefix} train_loss:{loss:.6f} train_time:{1000 * elapsed:.0f}ms {speed} peak_share:{share:.2f}")
             if run.val_loss_every and step % run.val_loss_every == 0:
                 clock.stop()
                 log(f"{prefix} {validate(self.model, looped)}")
@@ -2439,7 +2592,7 @@ class Evaluator:
         score = self.score = settings.score
         self.visits, self.runtime, self.spellings = model.shape.visits(looped), runtime, spellings
         self.window = score.ttt_eval_seq_len if score.ttt_enabled else score.eval_seq_len
-        self.compiled = score.ttt_enabled and runtime.kernel != "sdpa" and runtime.compiles(repays_on_cpu=False)
+        self.compiled = score.ttt_enabled and runtime.flash and runtime.compiles(repays_on_cpu=False)
         self.run_layer = torch.compile(Layer.forward, dynamic=True, fullgraph=True) if self.compiled else Layer.forward
         self.memory = min(gather(runtime.memory))  # all ranks must form the same batches
         self.adapters = None
@@ -2617,7 +2770,7 @@ class Record:
 
 
 def load_model(card: Card, weights: Mapping[str, Tensor], runtime: Runtime) -> GPT:
-    model = GPT(card.shape, runtime.score_dtype, runtime.attention())
+    model = GPT(card.shape, runtime.score_dtype, runtime.kernels)
     model.load_state_dict(weights)
     return model.requires_grad_(False).to(runtime.device)
 
@@ -2675,7 +2828,7 @@ def evaluate_artifact(
 
 
 # ======================================================================================================================
-# 11. GPU fast paths. The plain twin of both kernels is sdpa_attention.
+# 11. GPU fast paths. Their plain twins are the defaults of Kernels.
 # ======================================================================================================================
 
 
@@ -2705,6 +2858,171 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
     return torch.ops.aten._flash_attention_forward(
         q[0], k[0], v[0], offsets, offsets, longest, longest, dropout_p=0.0, is_causal=True, return_debug_mask=False
     )[0][None]
+
+
+def up_kernel(
+    a: tl.tensor, b: tl.tensor, hidden: tl.tensor, out: tl.tensor, K: tl.constexpr, BACK: tl.constexpr
+) -> None:
+    """Forward, out = activation(a b'). Backward, out = a b' times the activation's slope, which `hidden` gives.
+
+    The slope needs the sign of the activation's input. That rides in hidden's last bit, which saves storing the input.
+    """
+    M: tl.constexpr = out.block_shape[0]
+    N: tl.constexpr = out.block_shape[1]
+    LAST: tl.constexpr = 1 << (32 - out.dtype.primitive_bitwidth)  # of a stored value, seen as float32
+    across = tl.cdiv(out.shape[1], N)
+    for tile in tl.range(tl.program_id(0), tl.cdiv(out.shape[0], M) * across, tl.num_programs(0), flatten=True):
+        m, n, y = tile // across * M, tile % across * N, tl.zeros((M, N), tl.float32)
+        for k in range(0, K, a.block_shape[1]):
+            y = tl.dot(a.load([m, k]), b.load([n, k]).T, y)
+        if BACK:
+            h = hidden.load([m, n]).to(tl.float32)
+            y *= tl.sqrt(h) * tl.where((h.to(tl.int32, bitcast=True) & LAST) != 0, -1.0, 2.0)
+        else:
+            sign, leaky = tl.where(y < 0, LAST, 0), tl.maximum(y, 0.5 * y)
+            nearest = ((leaky * leaky).to(tl.int32, bitcast=True) + LAST - sign) & -(2 * LAST)
+            y = (nearest | sign).to(tl.float32, bitcast=True)
+        out.store([m, n], y.to(out.dtype))
+
+
+def loss_kernel(
+    raw: tl.tensor,
+    targets: tl.tensor,
+    losses: tl.tensor,
+    grad: tl.tensor,
+    CAP: tl.constexpr,
+    V: tl.constexpr,
+    W: tl.constexpr,
+) -> None:
+    """plain_loss for one row, held in registers. W is V rounded up to a power of 2."""
+    row, token = tl.program_id(0).to(tl.int64), tl.arange(0, W)
+    target, inside = tl.load(targets + row).to(tl.int32), token < V
+    tanh = 1 - tl.fdiv(2.0, 1 + tl.exp(tl.load(raw + row * V + token, inside, 0).to(tl.float32) * (2 / CAP)))
+    logits = tl.where(inside, CAP * tanh, -1e30)
+    logits -= tl.max(logits)
+    odds, real = tl.exp(logits), (target >= 0).to(tl.float32)
+    total = tl.sum(odds)
+    tl.store(losses + row, real * (tl.log(total) - tl.sum(tl.where(token == target, logits, 0))))
+    slope = (odds * (real / total) - tl.where(token == target, 1.0, 0.0)) * (1 - tanh * tanh)
+    tl.store(grad + row * V + token, slope.to(grad.dtype.element_ty), inside)
+
+
+UP_TILES = {False: (128, 128, 64, 4, 3), True: (128, 128, 64, 4, 3)}  # rows, columns, depth, warps, stages; by BACK
+
+
+@functools.cache
+def triton_kernels() -> dict[str, Any]:
+    """The fast `mlp` and `loss`. They launch through custom operators, which torch.compile leaves whole."""
+    global tl
+    import triton
+    import triton.language as tl
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    run_up, run_loss = triton.jit(up_kernel), triton.jit(loss_kernel)
+
+    @torch.library.custom_op("golf::up", mutates_args=(), schema="(Tensor a, Tensor b, Tensor? hidden) -> Tensor")
+    def up(a: Tensor, b: Tensor, hidden: Tensor | None) -> Tensor:
+        out, back = a.new_empty(len(a), len(b)), hidden is not None
+        m, n, k, warps, stages = UP_TILES[back]
+        tiles = zip((a, b, hidden if back else out, out), ([m, k], [n, k], [m, n], [m, n]), strict=True)
+        blocks = [TensorDescriptor.from_tensor(cast(Tensor, x).contiguous(), tile) for x, tile in tiles]
+        grid = (math.ceil(len(a) / m) * math.ceil(len(b) / n),)
+        run_up[grid](*blocks, a.size(1), back, num_warps=warps, num_stages=stages)
+        return out
+
+    @torch.library.custom_op(
+        "golf::loss", mutates_args=(), schema="(Tensor x, Tensor t, float cap) -> (Tensor, Tensor)"
+    )
+    def loss(raw: Tensor, targets: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+        losses, grad, size = raw.new_empty(len(raw), dtype=torch.float32), raw.new_empty(raw.shape), raw.size(1)
+        run_loss[(len(raw),)](
+            raw.contiguous(), targets.contiguous(), losses, grad, cap, size, triton.next_power_of_2(size), num_warps=8
+        )
+        return losses, grad
+
+    up.register_fake(lambda a, b, hidden: a.new_empty(a.size(0), b.size(0)))
+    loss.register_fake(lambda raw, *_: (raw.new_empty(raw.size(0), dtype=torch.float32), raw.new_empty(raw.shape)))
+    return {"mlp": fused_mlp, "loss": torch.ops.golf.loss.default}
+
+
+class FusedMLP(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        hidden = torch.ops.golf.up(z.flatten(0, -2), up, None)
+        ctx.save_for_backward(z, up, down, hidden)
+        return F.linear(hidden, down).view(z.shape)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        (z, up, down, hidden), upstream = ctx.saved_tensors, upstream.flatten(0, -2)
+        grad = torch.ops.golf.up(upstream, down.T, hidden)
+        weights = (grad.T @ z.flatten(0, -2), upstream.T @ hidden) if ctx.needs_input_grad[1] else (None, None)
+        return (grad @ up).view(z.shape), *weights
+
+
+def fused_mlp(z: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return FusedMLP.apply(z, up, down)
+
+
+def twin_cases(part: str, shape: ModelSettings, tokens: int, runtime: Runtime) -> list[list[Any]]:
+    """Arguments on which a kernel and its twin are compared."""
+    device = runtime.device
+    generator = torch.Generator(device).manual_seed(0)
+
+    def random(*size: int, scale: float = 1) -> Tensor:
+        return torch.randn(size, generator=generator, device=device, dtype=runtime.train_dtype).mul_(scale)
+
+    if part == "mlp":
+        dim, wide = shape.model_dim, shape.mlp_dim
+        return [[random(1, tokens, dim), random(wide, dim, scale=dim**-0.5), random(dim, wide, scale=wide**-0.5)]]
+    if part == "loss":
+        targets = torch.arange(tokens, device=device) * 7 % shape.vocab_size
+        return [
+            [random(tokens, shape.vocab_size, scale=9), targets.where(targets % 5 > 0, NO_TARGET), shape.logit_softcap]
+        ]
+    rows = RowShape(tokens, min(tokens // 2, 2048), tokens // 512 + 32, padded=True)
+    packed = rows.upload(rows.pack(synthetic_tokens(tokens - 9, 99, min(tokens * 2 // 3, 900)))[0], runtime).layout
+    qkv = [random(1, tokens, heads, shape.head_dim) for heads in (shape.num_heads, *[shape.num_kv_heads] * 2)]
+    return [[*qkv, packed], [*qkv, Layout(packed.positions)]]
+
+
+def outputs_and_gradients(kernel: Any, arguments: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
+    inputs = [x.to(dtype).detach().requires_grad_() for x in arguments if torch.is_tensor(x) and x.is_floating_point()]
+    result = kernel(*inputs, *arguments[len(inputs) :])
+    if isinstance(result, tuple):  # the loss returns its gradient itself
+        return [x.detach() for x in result]
+    return [result.detach(), *torch.autograd.grad(result, inputs, inputs[0].detach().flip(1))]
+
+
+def twin_failure(part: str, make: Callable[[], Any], shape: ModelSettings, runtime: Runtime) -> str:
+    """Why a kernel cannot be trusted on this device, or "". The twin runs in float32."""
+    try:
+        for arguments in twin_cases(part, shape, 777, runtime):
+            fast = outputs_and_gradients(make(), arguments, runtime.train_dtype)
+            plain = outputs_and_gradients(getattr(Kernels(), part), arguments, torch.float32)
+            for ours, theirs in zip(fast, plain, strict=True):
+                if not (error := (ours - theirs).norm() / theirs.norm()) < 0.02:
+                    return f"it is {error:.1%} from its twin"
+    except Exception as error:  # whatever a compiler or a driver may raise
+        return repr(error)[:200]
+    return ""
+
+
+def choose_kernels(settings: Settings, runtime: Runtime) -> None:
+    """Off the clock: for each part, take the fastest kernel that agrees with its twin on every rank."""
+    offers = [("attention", name, functools.partial(ATTENTIONS.get, name)) for name in runtime.attentions[:-1]]
+    if settings.run.triton_kernels and runtime.has_tensor_copy_engine:
+        offers += [(part, "triton", lambda part=part: triton_kernels()[part]) for part in ("mlp", "loss")]
+    for part, name, make in offers:
+        if getattr(runtime.kernels, part) is not getattr(Kernels(), part):
+            continue
+        if failure := next(filter(None, gather(twin_failure(part, make, settings.model, runtime))), None):
+            runtime.log(f"kernel_refused:{part}:{name} ({failure})")
+        else:
+            runtime.kernels, runtime.kernel_names[part] = runtime.kernels._replace(**{part: make()}), name
+
+
+ATTENTIONS = {"flash3": flash3_attention, "flash": flash_attention}
 
 
 # ======================================================================================================================
@@ -2793,8 +3111,6 @@ def check_job(environ: Mapping[str, str], device: torch.device) -> Job:
         dataset = open_dataset(early.run)
         settings = name_run(settle_settings(requested, card, dataset))
         run, runtime = settings.run, Runtime(settings.run, device)
-        if runtime.kernel != "sdpa" and settings.model.head_dim not in range(8, 257, 8):
-            raise UserError("Flash attention needs heads of 8, 16, ... 256 channels. Set ATTENTION_KERNEL=sdpa.")
         if settings.score.reads_spellings and not dataset.tokenizer:
             raise UserError("PPM and word hints need the tokenizer. Set TOKENIZER_PATH to the .model file.")
         whole = load_validation(dataset, settings.model.vocab_size)
@@ -2888,7 +3204,8 @@ def run_job(job: Job) -> dict[str, Any]:
     cap, headline = settings.run.submission_size_cap, settings.score.headline
     code, data = pack_script(Path(__file__).read_text(encoding="utf-8")), describe_data(job)
     hardware = f"{runtime.world} x {runtime.hardware}"
-    software = {"python": platform.python_version(), "torch": torch.__version__, "attention": runtime.kernel}
+    choose_kernels(settings, runtime)
+    software = {"python": platform.python_version(), "torch": torch.__version__, **runtime.kernel_names}
     log(f"run_id:{settings.run.run_id} headline_scorer:{headline} hardware:{hardware} data:{job.dataset.folder}")
     for facts in (software | {"score_dtype": runtime.score_dtype}, data, settings.variables()):
         log(" ".join(f"{name}:{value}" for name, value in facts.items()))

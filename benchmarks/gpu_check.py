@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from common import finish, report, start_script
+from gpu_twins import CHECKS
 
 TWINS_DEADLINE, DEADLINE = 320, 530  # seconds from the start
 FULL_SIZE = {"PRESET": "record", "TRAIN_BATCH_TOKENS": 98304, "MICRO_BATCHES": 1, "VOCAB_SIZE": 8192, "ITERATIONS": 60}
@@ -49,7 +50,9 @@ def result_figures(result: dict[str, Any]) -> dict[str, Any]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="at toy size and without a GPU, to test this script")
-    variables: dict[str, Any] = dict(REHEARSAL if parser.parse_args().rehearse else FULL_SIZE)
+    parser.add_argument("--twins-only", action="store_true", help="leave out the pipeline")
+    args = parser.parse_args()
+    variables: dict[str, Any] = dict(REHEARSAL if args.rehearse else FULL_SIZE)
     if variables["PRESET"] == "record" and not torch.cuda.is_available():
         parser.error("there is no GPU here; --rehearse runs this script without one")
     started = time.monotonic()
@@ -72,16 +75,15 @@ def main() -> int:
         options = ("--demo", "--val-docs", 128, "--vocab-size", variables["VOCAB_SIZE"], "--workers", 1, "--out", data)
         finish(start_script("prepare_caseops_data.py", *options))
         variables |= {"DATA_PATH": data, "ARTIFACT_DIR": run}
-        twins = {
-            name: start_script("benchmarks/gpu_twins.py", name, **variables) for name in ("attention", "step", "ttt")
-        }
+        twins = {name: start_script("benchmarks/gpu_twins.py", name, **variables) for name in CHECKS}
         for stage, process in twins.items():
             for line in output_of(stage, process, TWINS_DEADLINE).splitlines()[-1:]:
                 for name, (found, fair) in json.loads(line).items():
                     figures[f"twin_{name}"] = found
                     failed += [name] * (not found <= fair)
-        finished = output_of("pipeline", start_script("train_gpt.py", **variables), DEADLINE)
-        figures |= log_figures("".join(path.read_text() for path in run.glob("train.log")))
+        finished = not args.twins_only and output_of("pipeline", start_script("train_gpt.py", **variables), DEADLINE)
+        for log in run.glob("train.log"):
+            figures |= log_figures(log.read_text())
         if finished:
             figures |= result_figures(json.loads((run / "result.json").read_text()))
             first, last = figures["first_and_last_loss"]

@@ -122,7 +122,7 @@ def run_here(folder, **variables):
 
 def random_model(settings, seed=0):
     """A model in which every part has an effect, unlike at the start of training."""
-    model = tg.GPT(settings.model, torch.float32, tg.sdpa_attention).randomize(seed).requires_grad_(False)
+    model = tg.GPT(settings.model, torch.float32, tg.Kernels()).randomize(seed).requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():
         parameter += 0.15 * torch.randn(parameter.shape, generator=generator)

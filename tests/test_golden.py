@@ -38,7 +38,7 @@ def logits(ids, layout, looped=True):
 
 def test_the_published_model_has_its_parameter_count():
     with torch.device("meta"):
-        model = tg.GPT(settings_for(PRESET="pr2050").model, torch.float32, tg.sdpa_attention)
+        model = tg.GPT(settings_for(PRESET="pr2050").model, torch.float32, tg.Kernels())
     assert sum(parameter.numel() for parameter in model.parameters()) == 35_945_671
 
 

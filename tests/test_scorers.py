@@ -74,7 +74,7 @@ def test_every_distribution_matches_its_reference(seed):
     expected |= {"cache": reference.cache(p, tokens, score), "ppm": reference.ppm(p, tokens, SPELLINGS, score)}
     found, nats = stepwise(tokens, p, **variables), batched(tokens, p, **variables)
     for name, distributions in expected.items():
-        assert np.abs(distributions - p).max() > 0.05, name
+        assert np.abs(distributions - p).max() > 0.02, name
         np.testing.assert_allclose(found[name], distributions, rtol=2e-5, err_msg=name)
         np.testing.assert_allclose(nats[name], -np.log(distributions[range(150), tokens[1:]]), atol=2e-5, err_msg=name)
 

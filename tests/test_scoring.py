@@ -63,7 +63,7 @@ def test_without_ttt_a_target_sees_its_own_documents_window(stride, window_start
             window = torch.from_numpy(TOKENS[start + window_starts[position] : start + position + 1])
             state = scorer.model(window[None], tg.Layout(torch.arange(len(window))[None]), scorer.visits)
             expected = -scorer.model.logits(state)[0, -1].log_softmax(0)[TOKENS[start + position + 1]]
-            assert nats[start + position] == pytest.approx(expected, abs=1e-5)
+            assert nats[start + position] == pytest.approx(expected.item(), abs=1e-5)
 
 
 @pytest.mark.parametrize(("mode", "target"), [*itertools.product(MODES, [21, 36]), ("ttt", 4), ("ttt", 28)])

@@ -1,0 +1,138 @@
+"""Our training step and our TTT, each timed beside the plain baseline in one run.
+
+On a CPU the step is the demo's. On a GPU it is what one of the contest's eight does, plus the whole optimizer.
+TTT runs on the given model with its own settings, which environment variables override.
+"""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from baseline import PlainModel, PlainTrainer, whole_window_ttt
+from common import report
+from proxy import Proxy, proxy_parser
+
+import train_gpt as tg
+
+GPU_STEP = {"PRESET": "record", "TRAIN_BATCH_TOKENS": "98304", "MICRO_BATCHES": "1"}
+CPU_STEP = {"PRESET": "demo", "MAX_WALLCLOCK_SECONDS": "1200"}  # long enough to be compiled
+ENTRY_TTT: dict[str, object] = {"TTT_CHUNK_SIZE": 48, "TTT_CHUNK_GROWTH": 0, "TTT_BATCH_SIZE": 32}
+# Our schedules, as (first chunk, growth). The rate is scaled to the first chunk, so a token weighs the same in all.
+CURVE = {"exact": (48, 0), "fast": (32, 0.25)}
+
+
+def timed(work: Callable[[], Any], runtime: tg.Runtime) -> tuple[float, Any]:
+    clock = tg.Clock(runtime).start()
+    result = work()
+    return clock.stop(), result
+
+
+def top_items(work: Callable[[], Any], runtime: tg.Runtime, count: int) -> dict[str, float]:
+    """Milliseconds by operator on a CPU, and by kernel on a GPU."""
+    kind = torch.profiler.ProfilerActivity.CUDA if runtime.on_gpu else torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[kind]) as profile:
+        timed(work, runtime)
+    spent = [
+        (e.self_device_time_total + e.self_cpu_time_total * (not runtime.on_gpu), e.key) for e in profile.key_averages()
+    ]
+    return {name[:110]: round(micros / 1000, 2) for micros, name in sorted(spent, reverse=True)[:count]}
+
+
+def time_training(proxy: Proxy, looped: bool, rounds: int, profile: int) -> dict[str, Any]:
+    runtime, shards = proxy.runtime, proxy.dataset.shards("train")
+    variables = tg.requested_variables(GPU_STEP if runtime.on_gpu else CPU_STEP)
+    settings = tg.make_settings(variables | {"VOCAB_SIZE": proxy.model.shape.vocab_size})
+    ours, visits, train = tg.Trainer(settings, runtime), settings.model.visits(looped), settings.train
+    batches = ours.batches(shards)
+
+    def our_step() -> torch.Tensor:
+        loss = ours.accumulate(next(batches), visits)
+        ours.optimizer.step(1.0, train.muon_momentum)
+        return loss
+
+    def plain_step(**attention: Any) -> Callable[[], torch.Tensor]:
+        plain = PlainTrainer(PlainModel(ours.model, settings, runtime.on_gpu, **attention), train)
+        same_batches = ours.batches(shards)
+        return lambda: plain.step(next(same_batches), visits)
+
+    steps = {"ours": our_step, "baseline": plain_step()}
+    if runtime.flash:
+        steps["baseline_with_our_attention"] = plain_step(attention=runtime.kernels.attention)
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    figures: dict[str, Any] = {}
+    for _ in range(rounds + 1):  # the first compiles
+        for name, step in steps.items():
+            if runtime.on_gpu:
+                torch.cuda.reset_peak_memory_stats()
+            took, losses = timed(lambda step=step: [step() for _ in range(4)], runtime)  # type: ignore[misc]
+            seconds[name].append(took / 4)
+            figures[f"{name}_ms"], figures[f"{name}_last_loss"] = 0, float(losses[-1])
+            if runtime.on_gpu:
+                figures[f"{name}_peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+    for name, times in seconds.items():
+        figures[f"{name}_ms"] = 1000 * statistics.median(times[1:])
+    figures["ours_peak_share"] = tg.step_flops(settings, looped) / figures["ours_ms"] * 1000 / ours.peak_flops
+    return figures | ({"ours_top_items_ms": top_items(our_step, runtime, profile)} if profile else {})
+
+
+def time_ttt(proxy: Proxy, curve: dict[str, tuple[int, float]]) -> dict[str, Any]:
+    runtime, split, own = proxy.runtime, proxy.split, proxy.settings({}).score
+    quiet: dict[str, object] = {switch.upper(): 0 for switch in tg.SCORER_SWITCHES.values()}
+
+    def schedule(first_chunk: int, growth: float) -> dict[str, object]:
+        rate = own.ttt_lora_lr * (first_chunk / own.ttt_chunk_size) ** 0.5
+        decay = own.ttt_weight_decay * (first_chunk / own.ttt_chunk_size) ** 0.5
+        chosen = {"TTT_CHUNK_SIZE": first_chunk, "TTT_CHUNK_GROWTH": growth, "TTT_LORA_LR": rate}
+        return quiet | chosen | {"TTT_ENABLED": 1, "TTT_WEIGHT_DECAY": decay}
+
+    frozen = proxy.evaluator(quiet | {"TTT_ENABLED": 0, "EVAL_SEQ_LEN": own.ttt_eval_seq_len}).nats(split)["control"]
+    entry = proxy.evaluator(schedule(48, 0) | ENTRY_TTT)
+    assert entry.adapters
+    plain = PlainModel(proxy.model, proxy.settings({}), compiled=runtime.on_gpu)
+    if runtime.on_gpu:
+        whole_window_ttt(plain, entry.visits, split.head(35, 0), entry.adapters)  # compiles
+    seconds, nats = timed(lambda: whole_window_ttt(plain, entry.visits, split, entry.adapters), runtime)  # type: ignore[arg-type]
+    gain = frozen - nats
+    figures: dict[str, Any] = {
+        "plain_bpb": proxy.bpb(frozen),
+        "ttt_baseline": {"seconds": seconds, "gain_bpb": proxy.bpb(gain)},
+    }
+    for name, point in curve.items():
+        evaluator = proxy.evaluator(schedule(*point))
+        evaluator.warm_up()
+        took, found = timed(lambda evaluator=evaluator: frozen - evaluator.nats(split)["control"], runtime)  # type: ignore[misc]
+        figures[f"ttt_{name}"] = {
+            "passes": round(float(evaluator.work(split.lengths).sum() / len(gain)), 2),
+            "seconds": round(took, 2),
+            "speedup": round(seconds / took, 2),
+            "gain_share": round(float(found.sum() / gain.sum()), 4),
+            "interval": proxy.ratio_interval(found, gain),
+        }
+    return figures | {
+        "ttt_speedup": figures["ttt_fast"]["speedup"],
+        "ttt_gain_share": figures["ttt_fast"]["gain_share"],
+    }
+
+
+def main() -> None:
+    parser = proxy_parser(__doc__)
+    parser.add_argument("--only", choices=("unlooped", "looped", "ttt"), nargs="+", default=("looped", "ttt"))
+    parser.add_argument("--rounds", type=int, default=7, help="of four training steps for each side, in turns")
+    parser.add_argument("--profile", type=int, default=8, help="how many of our step's top items to list")
+    parser.add_argument("--curve", nargs="*", default=[], metavar="CHUNK:GROWTH", help="more TTT schedules to try")
+    args = parser.parse_args()
+    proxy = Proxy(args, tg.Runtime.connect())
+    figures: dict[str, Any] = {"hardware": proxy.runtime.hardware, "kernels": proxy.runtime.kernel_names}
+    for order in (order for order in args.only if order != "ttt"):
+        found = time_training(proxy, order == "looped", args.rounds, args.profile)
+        figures |= {f"{order}_{name}": value for name, value in found.items()}
+        figures["train_speedup"] = found["baseline_ms"] / found["ours_ms"]
+    if "ttt" in args.only:
+        more = {text: (int(text.split(":")[0]), float(text.split(":")[1])) for text in args.curve}
+        figures |= time_ttt(proxy, CURVE | more)
+    report(figures)
+
+
+if __name__ == "__main__":
+    main()
