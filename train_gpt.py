@@ -11,7 +11,7 @@ Contents, in the order of the pipeline:
      8. Artifact       checkpoint, entropy-coded model, counted code
      9. Scorers        count tables, tilt and Hedge, the n-gram cache, PPM
     10. Evaluation     the one scoring loop, with per-document test-time training (TTT)
-    11. GPU fast paths flash attention, two Triton kernels, and their check against the plain twins
+    11. Fast paths     attention kernels, two Triton kernels, and their check against the plain twins
     12. Main
 
 Shapes:
@@ -1149,6 +1149,8 @@ def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
             k, v = (x.repeat_interleave(q.size(2) // x.size(2), 2) for x in (k, v))
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
+    if q.is_cpu and q.dtype != torch.float32:  # its bfloat16 kernel is built anew for each length
+        return sdpa_attention(q.float(), k.float(), v.float(), layout).to(q.dtype)
     sizes = layout.offsets.unique_consecutive().diff().tolist()
     segments = zip(q.split(sizes, 1), k.split(sizes, 1), v.split(sizes, 1), strict=True)
     return torch.cat([sdpa_attention(*segment, Layout(layout.positions)) for segment in segments], 1)
@@ -1584,7 +1586,11 @@ class Trainer:
         self.compiled = runtime.compiles(repays_on_cpu=seconds >= CPU_COMPILE_REPAID_SECONDS)
         self.rows = plan_rows(settings, runtime, self.compiled)
         kernels = runtime.kernels
-        if self.compiled and not runtime.flash:  # SDPA loops over documents on the host, so it stays outside the graph
+        if self.compiled and not runtime.on_gpu and self.rows.longest <= 512:
+            kernels = kernels._replace(attention=banded_attention)
+        elif (
+            self.compiled and not runtime.flash
+        ):  # SDPA loops over documents on the host, so it stays outside the graph
             kernels = kernels._replace(attention=torch.compiler.disable(sdpa_attention))
         self.model = GPT(shape, runtime.train_dtype, kernels).randomize(settings.run.seed).to(runtime.device)
         self.optimizer = Optimizer(self.model, train, runtime, self.compiled and runtime.on_gpu)
@@ -2828,8 +2834,25 @@ def evaluate_artifact(
 
 
 # ======================================================================================================================
-# 11. GPU fast paths. Their plain twins are the defaults of Kernels.
+# 11. Fast paths. Their plain twins are the defaults of Kernels.
 # ======================================================================================================================
+
+
+def banded_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+    """For a compiled CPU step with short segments: each block of queries meets the band of keys that it can reach."""
+    size, tokens = 64, q.size(1)
+    blocks, back, spare = math.ceil(tokens / size), math.ceil((layout.longest - 1) / size), -tokens % size
+
+    def in_blocks(x: Tensor, before: int) -> Tensor:  # [G, blocks, size * heads in a group, E]
+        x = F.pad(x[0], (0, 0, 0, 0, before * size, spare)).unflatten(1, (k.size(2), -1))
+        return x.transpose(0, 1).reshape(k.size(2), before + blocks, -1, x.size(-1))
+
+    keys, values = (torch.cat([in_blocks(x, back)[:, i : i + blocks] for i in range(back + 1)], 2) for x in (k, v))
+    scores = (in_blocks(q * q.size(-1) ** -0.5, 0) @ keys.mT).unflatten(2, (size, -1))
+    distance = back * size + torch.arange(size)[:, None, None] - torch.arange(keys.size(2))
+    beyond = (distance < 0) | (distance > F.pad(layout.positions, (0, spare)).view(blocks, size, 1, 1))
+    heads = scores.float().masked_fill(beyond, -1e30).softmax(-1).to(q.dtype).flatten(2, 3) @ values
+    return heads.unflatten(2, (size, -1)).permute(1, 2, 0, 3, 4).reshape(1, -1, *q.shape[2:])[:, :tokens]
 
 
 def flash3_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
