@@ -42,6 +42,8 @@ import os
 import pickle
 import platform
 import re
+import shlex
+import signal
 import struct
 import sys
 import time
@@ -85,6 +87,10 @@ class UserError(RunError):
     status = 2
 
 
+class Interrupted(RunError):
+    """Something outside stopped the run, and the same command will continue it."""
+
+
 # ======================================================================================================================
 # 1. Settings
 # ======================================================================================================================
@@ -115,6 +121,7 @@ class RunSettings:
     val_tokens: int = setting(0, "Score at most N targets, labelled as a subset; 0 is all")
     train_log_every: int = setting(500, "Steps between training loss lines; 0 is never")
     val_loss_every: int = setting(0, "Steps between validations, which are off the clock; 0 is never")
+    save_every_seconds: float = setting(120.0, "Training time between saves to resume from, off the clock; 0 is never")
     dtype: str = setting(
         "auto",
         "Precision of activations; auto is bfloat16 where the hardware has it, but a CPU scores in float32",
@@ -613,7 +620,7 @@ class Runtime:
         shape = gather(None if ids is None else ids.shape)[0] or ()
         tensor = self.upload(np.zeros(shape, np.int16) if ids is None else np.ascontiguousarray(ids).view(np.int16))
         if self.world > 1 and tensor.numel():
-            dist.broadcast(tensor.view(torch.uint8), 0)  # no backend takes int16
+            dist.broadcast(tensor.view(-1).view(torch.uint8), 0)  # no backend takes int16
         return tensor
 
     def synchronize(self) -> None:
@@ -649,19 +656,20 @@ class Runtime:
         collective = getattr(dist, f"{name}_single", None) or getattr(dist, names[name])
         return collective(output, source, async_op=True).wait
 
-    def start_vote(self, loss: Tensor, seconds: float) -> Callable[[], tuple[float, float]]:
-        """Pool the ranks' losses and clocks. The result waits for this alone, so work queued later keeps a GPU busy."""
-        ballots = torch.zeros(self.world + 1, device=self.device)
+    def start_vote(self, loss: Tensor, seconds: float, stop: bool) -> Callable[[], tuple[float, float, bool]]:
+        """Pool the ranks' losses, clocks and wishes to stop. The result waits for this alone, so a GPU stays busy."""
+        ballots = torch.zeros(self.world + 2, device=self.device)
         ballots[self.rank].fill_(seconds)
+        ballots[-2].fill_(stop)
         ballots[-1].copy_(loss)
         host = self.sum_(ballots).to("cpu", non_blocking=True)
         copied = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
 
-        def result() -> tuple[float, float]:
+        def result() -> tuple[float, float, bool]:
             if copied is not None:
                 copied.synchronize()
-            *clocks, total_loss = host.tolist()
-            return total_loss, max(clocks)
+            *clocks, stops, total_loss = host.tolist()
+            return total_loss, max(clocks), stops > 0
 
         return result
 
@@ -767,15 +775,38 @@ class Clock:
         self.spent = max(gather(self.read()))
         return self.spent
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.stop()
+        yield
+        self.start()
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Only note SIGTERM and Ctrl-C, so that the ranks can save their work together."""
+    noted: list[int] = []
+    before = {kind: signal.signal(kind, lambda kind, _: noted.append(kind)) for kind in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield noted
+    finally:
+        for kind, handler in before.items():
+            signal.signal(kind, handler)
+
 
 def write_whole(path: Path, content: bytes | memoryview) -> None:
     """Write a file that appears whole or not at all."""
     partial = path.with_name(path.name + ".partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise Interrupted(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def sha256(content: Any) -> str:
@@ -1451,6 +1482,7 @@ class Bank:
         unit = parameters[0].shape if rule.muon else torch.Size([8])  # Muon needs whole matrices; 8 keeps alignment
         units = [math.ceil(parameter.numel() / unit.numel()) for parameter in parameters]
         share = math.ceil(sum(units) / runtime.world)
+        self.size = sum(units) * unit.numel()  # without the padding that evens out the ranks
         self.weights = torch.zeros(share * runtime.world, *unit, device=runtime.device)
         self.grads = torch.zeros_like(self.weights)
         self.grad_of: dict[nn.Parameter, Tensor] = {}
@@ -1481,7 +1513,7 @@ class Optimizer:
             Bank(parameters, Rule(muon, lr, decay, (train.beta1, train.beta2), runtime.train_dtype), runtime)
             for (muon, lr, decay, _), parameters in groups.items()
         ]
-        self.banks.sort(key=lambda bank: bank.weights.numel())  # small ones arrive first, while the large ones travel
+        self.banks.sort(key=lambda bank: bank.size)  # small ones arrive first, while the large ones travel
         self.now = Scheduled(*(torch.zeros((), device=runtime.device) for _ in Scheduled._fields))
         self.update = torch.compile(update_shard, dynamic=False, fullgraph=True) if compiled else update_shard
 
@@ -1532,6 +1564,22 @@ class Optimizer:
         for bank in self.banks:
             torch._foreach_zero_(bank.moments)
 
+    def state(self) -> Tensor:
+        """Weights, average and moments as one vector, which is the same for any number of ranks."""
+        parts = []
+        for bank in self.banks:
+            for shard in (bank.shard, bank.shard_average, *bank.moments):
+                self.runtime.start_collective("all_gather", whole := torch.empty_like(bank.weights), shard)()
+                parts.append(whole.flatten()[: bank.size])
+        return torch.cat(parts)
+
+    def restore(self, state: Tensor) -> None:
+        for bank in self.banks:
+            for shard in (bank.shard, bank.shard_average, *bank.moments):
+                whole, state = F.pad(state[: bank.size], (0, bank.weights.numel() - bank.size)), state[bank.size :]
+                shard.copy_(whole.view(-1, *shard.shape)[self.runtime.rank])
+            self.runtime.start_collective("all_gather", bank.weights, bank.shard)()
+
     def adopt_average(self) -> None:
         for bank in self.banks:
             self.runtime.start_collective("all_gather", bank.weights, bank.shard_average)()
@@ -1542,6 +1590,8 @@ class Optimizer:
 # ======================================================================================================================
 
 CPU_COMPILE_REPAID_SECONDS = 300
+PROGRESS_MAGIC, PROGRESS_HEAD = b"GOLFPRG1", struct.Struct("<8sdQQ")  # then seconds, steps and SWA samples
+Validate = Callable[[GPT, bool], "Score"]
 
 
 def step_flops(settings: Settings, looped: bool) -> int:
@@ -1581,6 +1631,7 @@ def plan_rows(settings: Settings, runtime: Runtime, compiled: bool) -> RowShape:
 class Trainer:
     def __init__(self, settings: Settings, runtime: Runtime) -> None:
         self.settings, self.runtime = settings, runtime
+        self.progress_path = Path(settings.run.artifact_dir, "progress.bin")
         shape, train = settings.model, settings.train
         seconds = min(train.iterations * cpu_step_seconds(settings), train.max_wallclock_seconds or math.inf)
         self.compiled = runtime.compiles(repays_on_cpu=seconds >= CPU_COMPILE_REPAID_SECONDS)
@@ -1645,25 +1696,26 @@ class Trainer:
         return step_seconds, clock.stop()
 
     def take_steps(
-        self, shards: Sequence[np.ndarray], clock: Clock, seconds: float, validate: Callable[[GPT, bool], Score]
-    ) -> tuple[int, bool]:
-        """Train until the seconds or the steps run out. Return the steps taken and whether the last was looped."""
+        self, shards: Sequence[np.ndarray], clock: Clock, seconds: float, validate: Validate, signals: Sequence[int]
+    ) -> bool:
+        """Train until the seconds or the steps run out. Return whether the last step was looped."""
         run, shape, train, log = self.settings.run, self.settings.model, self.settings.train, self.runtime.log
-        step, elapsed, progress, looped, done, context = 0, 0.0, 0.0, False, False, 0
+        step, elapsed, saved, looped, done, context = self.optimizer.count, clock.spent, clock.spent, False, False, 0
         while not done:
+            progress = max(step / train.iterations, elapsed / seconds)
             if context != (context := next(tokens for tokens, until in train.contexts if progress < until)):
                 batches = self.batches(shards, step, context)
                 log(f"context:{context} step:{step}")
             if not looped and shape.num_loops and progress >= train.enable_looping_at:
                 looped = True
                 log(f"layer_loop:enabled step:{step} frac:{progress:.3f}")
-            vote = self.runtime.start_vote(self.accumulate(next(batches), shape.visits(looped)), clock.read())
+            own_loss = self.accumulate(next(batches), shape.visits(looped))
+            vote = self.runtime.start_vote(own_loss, clock.read(), bool(signals))
             self.optimizer.step(lr_multiplier(progress, train), muon_momentum(step, train))
-            loss, now = vote()  # the same on every rank, so all take the same branches
+            loss, now, stop = vote()  # the same on every rank, so all take the same branches
             step, elapsed, took = step + 1, now, now - elapsed
             if not math.isfinite(loss):
                 raise RunError(f"The training loss is {loss} at step {step}. Lower the learning rates.")
-            progress = max(step / train.iterations, elapsed / seconds)
             done = step == train.iterations or elapsed + 2 * took > seconds  # this step may still run, then the next
             prefix = f"step:{step}/{train.iterations}"
             if run.train_log_every and (step % run.train_log_every == 0 or step == 1 or done):
@@ -1671,12 +1723,46 @@ class Trainer:
                 share = step_flops(self.settings, looped) / took / self.peak_flops
                 log(f"{prefix} train_loss:{loss:.6f} train_time:{1000 * elapsed:.0f}ms {speed} peak_share:{share:.2f}")
             if run.val_loss_every and step % run.val_loss_every == 0:
-                clock.stop()
-                log(f"{prefix} {validate(self.model, looped)}")
-                clock.start()
+                with clock.paused():
+                    log(f"{prefix} {validate(self.model, looped)}")
+            if not done and (stop or 0 < run.save_every_seconds <= elapsed - saved):
+                with clock.paused():
+                    self.save_progress(saved := clock.spent)
+                if stop:
+                    raise Interrupted(f"Stopped by a signal after step {step}, which is saved.")
         if step < train.iterations:
             log(f"stopping_early: wallclock_cap train_time:{1000 * elapsed:.0f}ms step:{step}/{train.iterations}")
-        return step, looped
+        return looped
+
+    def save_progress(self, seconds: float) -> None:
+        optimizer, state = self.optimizer, self.optimizer.state()
+
+        def write() -> None:
+            numbers = PROGRESS_HEAD.pack(PROGRESS_MAGIC, seconds, optimizer.count, optimizer.swa_samples)
+            body = numbers + state.cpu().numpy().tobytes()
+            write_whole(self.progress_path, body + hashlib.sha256(body).digest())
+
+        on_rank_zero(write)
+        self.runtime.log(f"saved_progress step:{optimizer.count}")
+
+    def load_progress(self) -> float:
+        """Go on from where an earlier start of this run saved, if one did. Return the seconds that it had spent."""
+        path, optimizer, size = self.progress_path, self.optimizer, 4 * len(self.optimizer.state())
+
+        def read() -> bytes:
+            if not path.exists():
+                return b""
+            content = path.read_bytes() if path.stat().st_size == PROGRESS_HEAD.size + size + 32 else b""
+            if not content.startswith(PROGRESS_MAGIC) or hashlib.sha256(content[:-32]).digest() != content[-32:]:
+                raise UserError(f"{path} is damaged, or is another release's. Delete it to train from the start.")
+            return content[:-32]
+
+        if not (body := on_rank_zero(read)):
+            return 0.0
+        _, seconds, optimizer.count, optimizer.swa_samples = PROGRESS_HEAD.unpack_from(body)
+        optimizer.restore(self.runtime.upload(np.frombuffer(body, "<f4", offset=PROGRESS_HEAD.size).copy()))
+        self.runtime.log(f"resumed step:{optimizer.count} train_time:{1000 * seconds:.0f}ms")
+        return seconds
 
     @torch.no_grad()
     def calibrate(
@@ -1713,10 +1799,8 @@ def synthetic_tokens(count: int, vocab_size: int, document_length: int) -> np.nd
     return tokens
 
 
-def train_model(
-    settings: Settings, dataset: Dataset, runtime: Runtime, validate: Callable[[GPT, bool], Score]
-) -> Checkpoint:
-    """Everything that reads training tokens, on one clock."""
+def ready_trainer(settings: Settings, runtime: Runtime) -> tuple[Trainer, float, float]:
+    """A warmed-up trainer, the seconds to keep for calibration, and those that its last batch must leave."""
     train, budget = settings.train, settings.train.max_wallclock_seconds or math.inf
     too_short = UserError(
         f"MAX_WALLCLOCK_SECONDS={budget:g} is too short for one step and calibration on this machine. "
@@ -1739,21 +1823,38 @@ def train_model(
     if reserve + step_seconds >= budget:
         raise too_short
     runtime.log(f"warmup_time:{warmup.stop():.1f}s gptq_reserve:{reserve:.2f}s")
+    return trainer, reserve, margin
+
+
+def train_model(settings: Settings, dataset: Dataset, runtime: Runtime, validate: Validate) -> Checkpoint:
+    """Everything that reads training tokens, on one clock. The checkpoint is on disk when this returns."""
+    trainer, reserve, margin = ready_trainer(settings, runtime)
+    budget, clock = settings.train.max_wallclock_seconds or math.inf, Clock(runtime)
+    clock.spent = trainer.load_progress()
 
     def out_of_time() -> bool:
         runtime.synchronize()
         return max(gather(clock.read())) + margin > budget
 
-    shards, graphs, clock = dataset.shards("train"), graphs_compiled(), Clock(runtime).start()
-    steps, looped = trainer.take_steps(shards, clock, budget - reserve, validate)
-    trainer.optimizer.adopt_average()
-    hessians, batches = trainer.calibrate(shards, steps, settings.model.visits(looped), out_of_time)
-    runtime.log(f"train_seconds:{clock.stop():.2f} steps:{steps} calibration_batches:{batches} {runtime.costs(graphs)}")
-    weights = {name: weight.to("cpu", copy=True) for name, weight in trainer.model.state_dict().items()}
-    hessians = {name: hessian.cpu() for name, hessian in hessians.items()}
-    if not all(tensor.isfinite().all() for tensor in (*weights.values(), *hessians.values())):
-        raise RunError("The last step left weights or activations that are not finite. Lower the learning rates.")
-    return Checkpoint(Card(settings.stored(), dataset.tokenizer_sha256, steps, looped), weights, hessians, clock.spent)
+    shards, graphs = dataset.shards("train"), graphs_compiled()
+    with deferred_signals() as signals:
+        looped = trainer.take_steps(shards, clock.start(), budget - reserve, validate, signals)
+        steps = trainer.optimizer.count
+        trainer.optimizer.adopt_average()
+        hessians, batches = trainer.calibrate(shards, steps, settings.model.visits(looped), out_of_time)
+        spent = clock.stop()
+        weights = {name: weight.to("cpu", copy=True) for name, weight in trainer.model.state_dict().items()}
+        hessians = {name: hessian.cpu() for name, hessian in hessians.items()}
+        if not all(tensor.isfinite().all() for tensor in (*weights.values(), *hessians.values())):
+            raise RunError("The last step left weights or activations that are not finite. Lower the learning rates.")
+        checkpoint = Checkpoint(
+            Card(settings.stored(), dataset.tokenizer_sha256, steps, looped), weights, hessians, spent
+        )
+        on_rank_zero(lambda: write_whole(Path(settings.run.artifact_dir, "checkpoint.pt"), checkpoint.to_bytes()))
+    runtime.log(f"train_seconds:{spent:.2f} steps:{steps} calibration_batches:{batches} {runtime.costs(graphs)}")
+    if any(gather(signals)):
+        raise Interrupted("Stopped by a signal after training, whose checkpoint is saved.")
+    return checkpoint
 
 
 # ======================================================================================================================
@@ -3065,7 +3166,7 @@ class Job:
     split: Split
     folder: Path
     card: Card | None  # of either file
-    checkpoint: Checkpoint | None  # given by EXPORT_CHECKPOINT
+    checkpoint: Checkpoint | None  # given by EXPORT_CHECKPOINT, or left by an earlier start of this run
     artifact: bytes | None  # given by EVAL_ARTIFACT
     leaked_documents: int | None  # None when nothing is trained
 
@@ -3108,20 +3209,31 @@ def name_run(settings: Settings) -> Settings:
     return dataclasses.replace(settings, run=named)
 
 
-def claim_folder(run: RunSettings) -> None:
-    """Refuse a folder where the run would overwrite something that cost time to make."""
+def claim_folder(run: RunSettings, identity: str) -> Checkpoint | None:
+    """Refuse a folder where the run would overwrite what cost time to make. Return its own earlier checkpoint."""
     folder, source = Path(run.artifact_dir), run.export_checkpoint or run.eval_artifact
     if (folder / "result.json").exists():
         raise UserError(f"{folder} holds a finished run. Choose another RUN_ID or ARTIFACT_DIR.")
-    continuing = source and Path(source).resolve().parent == folder.resolve()
-    for name, variable in (("model.golf", "EVAL_ARTIFACT"), ("checkpoint.pt", "EXPORT_CHECKPOINT")):
-        if (folder / name).exists() and not continuing:
-            raise UserError(
-                f"{folder} holds an unfinished run. Continue it with {variable}={folder / name}, "
-                "or choose another RUN_ID or ARTIFACT_DIR."
-            )
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "train.log").touch()
+    claim = os.open(folder / "unfinished", os.O_RDWR | os.O_CREAT, 0o666)  # stays open and locked until we exit
+    try:
+        os.lockf(claim, os.F_TLOCK, 0)
+    except (BlockingIOError, PermissionError):
+        raise UserError(f"Another process is running in {folder}. Choose another RUN_ID or ARTIFACT_DIR.") from None
+    if os.read(claim, len(identity)) == identity.encode():
+        path = folder / "checkpoint.pt"
+        return Checkpoint.from_bytes(path.read_bytes(), str(path)) if path.exists() and not source else None
+    if source and Path(source).resolve().parent == folder.resolve():
+        return None
+    ways = {"model.golf": "EVAL_ARTIFACT", "checkpoint.pt": "EXPORT_CHECKPOINT", "progress.bin": ""}
+    for name, variable in ways.items():
+        if (folder / name).exists():
+            raise UserError(
+                f"{folder} holds an unfinished run with other settings or data. Continue it with "
+                f"{f'{variable}={folder / name}' if variable else 'its own'}, or choose another RUN_ID or ARTIFACT_DIR."
+            )
+    os.pwrite(claim, identity.encode(), 0)
+    return None
 
 
 def check_job(environ: Mapping[str, str], device: torch.device) -> Job:
@@ -3143,7 +3255,9 @@ def check_job(environ: Mapping[str, str], device: torch.device) -> Job:
     if len(set(gather((sha256(whole.tokens), json.dumps(settings.stored()))))) > 1:
         raise UserError("The nodes have different settings or validation data. Give them all the same.")
     leaked = None if card else check_training_shards(dataset, whole, settings.model.vocab_size, runtime)
-    on_rank_zero(lambda: claim_folder(run))
+    trained_on = [] if card else [len(shard) for shard in dataset.shards("train")]
+    identity = [run.seed, settings.variables("model", "train"), trained_on, sha256(whole.tokens), bool(card)]
+    checkpoint = on_rank_zero(lambda: claim_folder(run, sha256(json.dumps(identity).encode()))) or checkpoint
     runtime.log_path = Path(run.artifact_dir, "train.log")
     final = settings.variables()
     for name in sorted(name for name, text in environ.items() if text):
@@ -3175,8 +3289,6 @@ def build_artifact(job: Job) -> tuple[bytes, dict[str, Any]]:
         return job.artifact, {"prequant_bpb": None, "steps": job.card.steps, "train_seconds": None}
     validate = functools.partial(plain_score, split=job.split, settings=settings, runtime=runtime)
     checkpoint = job.checkpoint or train_model(settings, job.dataset, runtime, validate)
-    if not job.checkpoint:
-        on_rank_zero(lambda: write_whole(job.folder / "checkpoint.pt", checkpoint.to_bytes()))
     card = dataclasses.replace(checkpoint.card, settings=settings.stored())
 
     clock = Clock(runtime).start()
@@ -3220,6 +3332,8 @@ def write_results(result: dict[str, Any], job: Job) -> None:
     }
     for name, content in (("submission.json", submission), ("result.json", result)):  # the last marks a finished run
         write_whole(job.folder / name, (json.dumps(content, indent=2) + "\n").encode())
+    for name in ("unfinished", "progress.bin"):
+        (job.folder / name).unlink(missing_ok=True)
 
 
 def run_job(job: Job) -> dict[str, Any]:
@@ -3275,27 +3389,53 @@ def run_job(job: Job) -> dict[str, Any]:
     return result
 
 
+def continuing_command() -> str:
+    variables = [f"{name}={shlex.quote(text)}" for name, text in os.environ.items() if name in DECLARED]
+    ranks, here = (os.environ.get(name, "1") for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    launcher = (
+        "python" if ranks == "1" else f"torchrun {'--standalone' if ranks == here else '...'} --nproc_per_node={here}"
+    )
+    return " ".join([*variables, launcher, shlex.quote(sys.argv[0])])
+
+
+def report_error(error: RunError, job: Job | None) -> None:
+    message = f"error: {error}"
+    if isinstance(error, Interrupted):
+        message += f" The same command continues the run: {continuing_command()}"
+    print(message, file=sys.stderr, flush=True)
+    if job and job.runtime.rank == 0:
+        with contextlib.suppress(OSError), (job.folder / "train.log").open("a", encoding="utf-8") as log:
+            print(message, file=log)
+
+
 def main() -> int:
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(help_text())
         return 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     job, status = None, 0
     try:
-        device = Runtime.connect()
-        if sys.argv[1:]:
-            raise UserError(f"Unexpected argument {sys.argv[1]}. Settings are environment variables; see --help.")
-        job = check_job(os.environ, device)
-        run_job(job)
-    except RunError as error:  # raised on every rank alike
-        status = error.status
-        if os.environ.get("LOCAL_RANK", "0") == "0" or not dist.is_initialized():
-            print(f"error: {error}", file=sys.stderr, flush=True)
-        if job and job.runtime.rank == 0:
-            with contextlib.suppress(OSError), (job.folder / "train.log").open("a", encoding="utf-8") as log:
-                print(f"error: {error}", file=log)
-    if dist.is_initialized():
-        gather(None)  # torchrun kills the other ranks as soon as one fails, so let the message out first
-        dist.destroy_process_group()
+        try:
+            device = Runtime.connect()
+            if sys.argv[1:]:
+                raise UserError(f"Unexpected argument {sys.argv[1]}. Settings are environment variables; see --help.")
+            job = check_job(os.environ, device)
+            run_job(job)
+        except RunError as error:  # raised on every rank alike
+            status = error.status
+            if os.environ.get("LOCAL_RANK", "0") == "0" or not dist.is_initialized():
+                report_error(error, job)
+        if dist.is_initialized():
+            gather(None)  # torchrun kills the other ranks as soon as one fails, so let the message out first
+            dist.destroy_process_group()
+    except (KeyboardInterrupt, OSError, RuntimeError) as error:  # on this rank alone, which must wait for no other
+        lost_rank = isinstance(error, dist.DistError) or "gloo" in str(error)
+        if isinstance(error, RuntimeError) and not lost_rank:
+            raise
+        with deferred_signals():
+            cause = "Another rank has gone" if lost_rank else str(error) or "Stopped by a signal"
+            report_error(Interrupted(f"{cause}."), job)
+            os._exit(1)
     return status
 
 

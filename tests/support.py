@@ -71,13 +71,25 @@ def cpu_runtime(settings):
     return tg.Runtime(settings.run, CPU)
 
 
-def launch(script=SCRIPT, ranks=1, cwd=None, arguments=(), **variables):
-    """Run a script as a user would, on the CPU, with PRESET=smoke unless told otherwise."""
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
+def start(script=SCRIPT, ranks=1, cwd=None, arguments=(), nodes=(), **variables):
+    """Start a script as a user would, on the CPU, with PRESET=smoke unless told otherwise."""
+    torchrun = ["-m", "torch.distributed.run", *(nodes or ["--standalone"]), f"--nproc_per_node={ranks}"]
     inherited = {name: text for name, text in os.environ.items() if name not in tg.DECLARED}
     env = inherited | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | as_environ(variables)
-    command = [sys.executable, *torchrun, str(script), *arguments]
-    return subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=540)
+    command = [sys.executable, *(torchrun if ranks > 1 or nodes else []), str(script), *arguments]
+    return subprocess.Popen(command, env=env, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def ended(process):
+    try:
+        output = process.communicate(timeout=540)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, *output)
+
+
+def launch(*arguments, **options):
+    return ended(start(*arguments, **options))
 
 
 def patched_script(folder, patch):

@@ -9,7 +9,17 @@ import types
 import numpy as np
 import pytest
 import torch
-from support import ROOT, cpu_runtime, finished_run, launch, patched_script, random_model, settings_for, split_of
+from support import (
+    ROOT,
+    cpu_runtime,
+    finished_run,
+    launch,
+    packed_row,
+    patched_script,
+    random_model,
+    settings_for,
+    split_of,
+)
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -39,18 +49,23 @@ def graphs(monkeypatch):
 
 def h100(monkeypatch, settings, memory=80e9):
     monkeypatch.setattr(tg.Runtime, "describe", staticmethod(lambda device: ("H100", 9, 0.8 * memory)))
-    return tg.Runtime(settings.run, META)
+    monkeypatch.setattr(tg, "twin_failure", lambda *arguments: "")
+    monkeypatch.setattr(tg.Runtime, "peak_flops", lambda runtime: 8e14)
+    runtime = tg.Runtime(settings.run, META)
+    runtime.has_tensor_copy_engine &= tg.importable("triton")
+    tg.choose_kernels(settings, runtime)
+    return runtime
 
 
 def test_a_full_size_step_traces_whole_and_never_recompiles_or_waits(monkeypatch, graphs):
-    settings = settings_for(PRESET="record", TRAIN_BATCH_TOKENS=98304, MICRO_BATCHES=1)
+    settings = settings_for(PRESET="record", TRAIN_BATCH_TOKENS=98304, MICRO_BATCHES=1, TRAIN_SEQ_SCHEDULE="1024@0.1")
     monkeypatch.setattr(tg.GPT, "randomize", lambda model, seed: model)
     trainer = tg.Trainer(settings, h100(monkeypatch, settings))
-    assert (trainer.compiled, trainer.runtime.kernel, trainer.model.dtype) == (True, "flash", torch.bfloat16)
+    assert trainer.compiled and trainer.runtime.flash and trainer.model.dtype == torch.bfloat16
     assert trainer.rows.tokens == 98304
 
-    def step(document_length, looped, rate):
-        batch = next(trainer.batches([tg.synthetic_tokens(99999, 8192, document_length)]))
+    def step(document_length, looped, rate, cut=0):
+        batch = next(trainer.batches([tg.synthetic_tokens(99999, 8192, document_length)], cut=cut))
         trainer.accumulate(batch, settings.model.visits(looped))
         trainer.optimizer.step(rate, rate)
         return len(batch[0])
@@ -58,8 +73,10 @@ def test_a_full_size_step_traces_whole_and_never_recompiles_or_waits(monkeypatch
     step(2048, False, 0.0), step(2048, True, 0.0)
     for operator in ("aten._flash_attention_forward.default", "aten._flash_attention_backward.default"):
         assert [graph[operator] for graph in graphs if graph[operator]] == [11, 17]
+    if trainer.runtime.has_tensor_copy_engine:
+        assert [graph["golf.up.default"] for graph in graphs if graph["golf.up.default"]] == [11, 11, 17, 17]
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert [step(700, False, 0.9), step(5000, True, 0.5), step(200, True, 0.1)] == [1, 1, 2]
+        assert [step(1500, False, 0.9, cut=1024), step(5000, True, 0.5), step(200, True, 0.1)] == [1, 1, 2]
 
 
 def test_calibration_runs_on_the_cuda_path(monkeypatch):
@@ -80,17 +97,21 @@ def test_a_smaller_gpu_splits_a_micro_batch(monkeypatch, memory, rows):
 def test_r5_ttt_never_recompiles_or_waits_after_warm_up(monkeypatch, graphs):
     settings = settings_for(PRESET="record", TTT_EVAL_SEQ_LEN=200, TTT_BATCH_SIZE=8, **SHALLOW)
     runtime = h100(monkeypatch, settings)
-    model = tg.GPT(settings.model, runtime.score_dtype, runtime.attention()).requires_grad_(False).to(META)
-    evaluator = tg.Evaluator(model, True, settings, runtime, adapt=True)
+    model = tg.GPT(settings.model, runtime.score_dtype, runtime.kernels).requires_grad_(False).to(META)
+    evaluator = tg.Evaluator(model, True, settings, runtime, [])
     evaluator.warm_up()
     assert evaluator.compiled and any("aten.bmm.default" in graph for graph in graphs)
 
-    lengths = [330, 200, 145, 96, 80, 49, 48, 48, 30, 1]
+    lengths = [330, 200, 145, 96, 80, 49, 48, 48, 30, 2, 1, 1, 1, 1, 1, 1, 1]
     split = split_of(np.concatenate([[1] + [2] * (length - 1) for length in [*lengths, 1]]))
-    stream, adapters = evaluator.upload(split, np.zeros(sum(lengths), np.int32)), evaluator.make_adapters(split)
+    scorers = tg.Scorers(tg.ScorerSetup(settings.score, [], sum(lengths), META))
+    queries = [
+        runtime.share(facts["queries"])
+        for facts in scorers.look_up(tg.Block(split.tokens[:-1], split.tokens[1:, None]))
+    ]
+    record = tg.Record(runtime.upload(split.tokens.astype(np.int64)), scorers, queries, settings.model.vocab_size)
     with torch.compiler.set_stance("fail_on_recompile"):
-        for documents in evaluator.batches(split, adapters):
-            evaluator.score_batch(split, documents, stream, adapters, torch.zeros(len(stream), 3, device=META))
+        evaluator.run_model(split, record, None)
 
 
 def test_flash_attention_3_gets_the_arguments_of_its_interface(monkeypatch):
@@ -105,11 +126,22 @@ def test_flash_attention_3_gets_the_arguments_of_its_interface(monkeypatch):
 
     interface = types.SimpleNamespace(flash_attn_varlen_func=varlen, flash_attn_func=dense)
     monkeypatch.setitem(sys.modules, "flash_attn_interface", interface)
-    attention = h100(monkeypatch, tg.Settings()).attention()
+    attention = h100(monkeypatch, tg.Settings()).kernels.attention
     assert attention is tg.flash3_attention
     q, k, v = torch.randn(1, 9, 4, 8), torch.randn(1, 9, 2, 8), torch.randn(1, 9, 2, 8)
     for layout in (tg.Layout(None), tg.Layout(None, torch.tensor([0, 4, 9, 9], dtype=torch.int32), 5)):
         torch.testing.assert_close(attention(q, k, v, layout), tg.sdpa_attention(q, k, v, layout))
+
+
+@pytest.mark.parametrize(("tokens", "longest"), [(200, 64), (256, 65), (130, 100), (9, 1)])
+def test_banded_attention_matches_its_twin(tokens, longest):
+    layout, torch_rng = packed_row(tg.synthetic_tokens(tokens + 1, 9, 111), longest).layout, torch.Generator()
+    qkv = [torch.randn(1, tokens, heads, 8, generator=torch_rng) for heads in (4, 2, 2)]
+    fast, plain = (
+        tg.outputs_and_gradients(kernel, [*qkv, layout], torch.float32)
+        for kernel in (tg.banded_attention, tg.sdpa_attention)
+    )
+    torch.testing.assert_close(fast, plain, atol=1e-5, rtol=0)
 
 
 def test_the_compiled_optimizer_and_padded_loss_match_their_twins(graphs):
@@ -151,5 +183,7 @@ def test_the_gpu_check_rehearses_on_a_cpu():
     done = launch(ROOT / "benchmarks" / "gpu_check.py", arguments=["--rehearse"])
     assert done.returncode == 0, done.stdout + done.stderr
     figures = json.loads(done.stdout.splitlines()[-1])
-    assert all(figures[f"twin_{name}"] > 0 for name in ("sdpa_packed", "gradients_looped_1", "optimizer", "ttt_gain"))
+    assert all(
+        figures[f"twin_{name}"] > 0 for name in ("attention_sdpa", "gradients_looped_1", "optimizer", "ttt_gain")
+    )
     assert {"step_ms_before_looping", "step_ms_after_looping", "peak_gib", "ttt_tokens_per_second"} < set(figures)

@@ -1,10 +1,11 @@
 """Real torchrun jobs on gloo: the number of ranks changes nothing, and no rank is left waiting (S1, E4, R1, R3, R6)."""
 
 import shutil
+import socket
 
 import pytest
 import torch
-from support import finished_run, launch, patched_script
+from support import Run, ended, finished_run, launch, patched_script, run_here, start
 
 import train_gpt as tg
 
@@ -13,10 +14,9 @@ def hessians(run):
     return tg.Checkpoint.from_bytes((run.folder / "checkpoint.pt").read_bytes(), "checkpoint").hessians
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_any_number_of_ranks_trains_and_calibrates_alike(smoke_run, data, tmp_path, ranks):
-    run = finished_run(tmp_path, ranks=ranks, DATA_PATH=data)
-    assert run.result["hardware"].startswith(f"{ranks} x")
+def test_three_ranks_train_and_calibrate_as_one_does(smoke_run, data, tmp_path):
+    run = finished_run(tmp_path, ranks=3, DATA_PATH=data)
+    assert run.result["hardware"].startswith("3 x")
     assert run.losses == pytest.approx(smoke_run.losses, abs=1e-4)
     assert run.result["prequant_bpb"] == pytest.approx(smoke_run.result["prequant_bpb"], abs=1e-4)
     pooled = hessians(run)
@@ -24,16 +24,39 @@ def test_any_number_of_ranks_trains_and_calibrates_alike(smoke_run, data, tmp_pa
         assert torch.dist(pooled[name], expected) < 0.01 * expected.norm(), name
 
 
-@pytest.mark.parametrize(("ranks", "batch_size"), [(2, 1), (3, 3)])
-def test_one_artifact_scores_alike_from_validation_files_alone(smoke_run, data, tmp_path, ranks, batch_size):
+def test_one_artifact_scores_alike_from_validation_files_alone(smoke_run, data, tmp_path):
     for path in data.glob("fineweb_val_*"):
         shutil.copy(path, tmp_path)
-    options = {"DATA_PATH": tmp_path, "EVAL_ARTIFACT": smoke_run.folder / "model.golf", "TTT_BATCH_SIZE": batch_size}
-    result = finished_run(tmp_path / "run", ranks=ranks, **options).result
+    options = {"DATA_PATH": tmp_path, "EVAL_ARTIFACT": smoke_run.folder / "model.golf", "TTT_BATCH_SIZE": 3}
+    result = finished_run(tmp_path / "run", ranks=2, **options).result
     for name in ("scored_tokens", "scored_bytes", "quantized_bpb"):
         assert result[name] == pytest.approx(smoke_run.result[name], abs=1e-6)
     for name, scorer in smoke_run.result["scorers"].items():
         assert result["scorers"][name]["bpb"] == pytest.approx(scorer["bpb"], abs=1e-6)
+
+
+def test_all_scorers_and_phased_ttt_give_the_same_totals_on_one_and_three_ranks(smoke_run, data, tmp_path):
+    options = {"DATA_PATH": data, "EVAL_ARTIFACT": smoke_run.folder / "model.golf", "VAL_DOCS": 6, "TTT_BATCH_SIZE": 1}
+    options |= {"NGRAM_CACHE": 1, "PPM_ENABLED": 1, "WITHIN_BOOST": 0.75, "WORD_BOOST": 0.75, "TTT_EVAL_SEQ_LEN": 64}
+    options |= {"PHASED_TTT_PREFIX_DOCS": 4, "PHASED_TTT_NUM_PHASES": 2, "TTT_WARM_START_A": 1}
+    one, three = run_here(tmp_path / "1", **options).result, finished_run(tmp_path / "3", ranks=3, **options).result
+    assert list(one["scorers"]) == ["control", *tg.SCORER_SWITCHES]
+    for name, total in one["scorers"].items():
+        assert three["scorers"][name] == pytest.approx(total, rel=1e-6)
+
+
+def test_two_nodes_with_their_own_folders_give_the_one_node_result(smoke_run, data, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = ["--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={free.getsockname()[1]}"]
+    for node in "01":
+        shutil.copytree(data, tmp_path / node / "data")
+    nodes = [start(cwd=tmp_path / node, nodes=[*meeting, f"--node_rank={node}"], RUN_ID="run") for node in "01"]
+    assert [ended(node).returncode for node in nodes] == [0, 0]
+    run = Run(tmp_path / "0" / "runs" / "run")
+    assert run.result["hardware"].startswith("2 x") and not (tmp_path / "1" / "runs").exists()
+    assert run.losses == pytest.approx(smoke_run.losses, abs=1e-4)
+    assert run.result["prequant_bpb"] == pytest.approx(smoke_run.result["prequant_bpb"], abs=1e-4)
+    assert run.result["val_bpb"] == pytest.approx(smoke_run.result["val_bpb"], abs=5e-3)  # GPTQ may round otherwise
 
 
 def test_r1_a_skewed_clock_idle_ranks_and_a_slow_export_all_finish(data, tmp_path):

@@ -86,7 +86,7 @@ def test_e3_the_checkpoint_is_saved_before_the_export(data, tmp_path, monkeypatc
         patch.setattr(tg, "gptq", lambda *arguments: 1 / 0)
         run_here(tmp_path, DATA_PATH=data, **QUICK)
     with pytest.raises(tg.UserError, match="unfinished run") as refusal:
-        run_here(tmp_path, DATA_PATH=data, **QUICK)
+        run_here(tmp_path, DATA_PATH=data, SEED=5, **QUICK)
     advice = dict(re.findall(r"(\w+)=([^,]+),", str(refusal.value)))
     assert run_here(tmp_path, DATA_PATH=data, **advice).result["steps"] == 2
 

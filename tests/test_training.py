@@ -152,3 +152,42 @@ def test_every_optional_part_can_be_switched_off(data, tmp_path):
     ).split()
     result = run_here(tmp_path, DATA_PATH=data, ITERATIONS=3, NUM_LAYERS=1, **dict.fromkeys(names, 0)).result
     assert list(result["scorers"]) == ["control"] and result["val_bpb"] == result["quantized_bpb"]
+
+
+def test_swa_exports_the_plain_average_of_every_nth_late_step():
+    trainer, stream, history = make_trainer(SWA_ENABLED=1, SWA_EVERY=2), random_stream(513), []
+    for rate in (1.0, 0.5, 0.19, 0.18, 0.17, 0.16, 0.15):
+        step_gradient(trainer, stream)
+        trainer.optimizer.step(rate, 0.95)
+        history.append(trainer.model.embedding.detach().clone())
+    trainer.optimizer.adopt_average()
+    torch.testing.assert_close(trainer.model.embedding.detach(), (history[3] + history[5]) / 2)
+
+
+def test_the_context_grows_on_schedule_and_no_token_is_skipped(data, tmp_path, monkeypatch):
+    rows, accumulate = [], tg.Trainer.accumulate
+    monkeypatch.setattr(tg.Trainer, "accumulate", lambda *args: (rows.append(args[1][0][0]), accumulate(*args))[1])
+    small = {"NUM_LAYERS": 1, "NUM_LOOPS": 0, "MICRO_BATCHES": 1, "ITERATIONS": 5, "TTT_ENABLED": 0}
+    run_here(tmp_path, DATA_PATH=data, TRAIN_SEQ_SCHEDULE="4@0.2, 8@.7", TRAIN_SEQ_LEN=16, **small)
+    assert [int(row.layout.positions.max()) + 1 for row in rows] == [4, 8, 8, 8, 16]
+    stream = tg.read_shard(data / "fineweb_train_000000.bin")
+    assert torch.cat([row.ids[0] for row in rows]).tolist() == stream[: 5 * 1024].tolist()
+
+
+def test_the_dense_gate_and_value_embeddings_follow_their_definitions():
+    variables = {"GATED_ATTENTION": 1, "VE_DIM": 6, "VE_LAYERS": "1,4", "XSA_LAST_N": 0, "SPARSE_ATTN_GATE_ENABLED": 0}
+    settings = settings_for(VOCAB_SIZE=VOCAB, **variables)
+    start = tg.GPT(settings.model, torch.float32, tg.Kernels()).randomize(0).requires_grad_(False)
+    assert [n for n, layer in enumerate(start.layers) if layer.value_scale == 1] == [1, 4]
+    assert (start.layers[0].dense_gate_bias == 4).all() and start.value_table.std() == pytest.approx(0.01, rel=0.2)
+
+    model, ids, a = random_model(settings), torch.tensor([[7]]), torch.randn(1, 1, 32)
+    layer, shared = (
+        model.layers[4],
+        tg.Shared(a, model.rotary[None, :1, None], tg.Layout(None), model.embed_values(ids)),
+    )
+    extra = layer.value_scale * model.value_strength * model.value_projection @ model.value_table[7]
+    heads = (layer.value @ a[0, 0] + extra).view(2, 8).repeat_interleave(2, 0)  # a first token attends to itself
+    gated = heads * torch.sigmoid(layer.dense_gate @ a[0, 0] + layer.dense_gate_bias)[:, None]
+    expected = layer.attn_scale * (layer.attn_out @ gated.flatten())
+    torch.testing.assert_close(layer.attend(a, shared, tg.NO_TAPS)[0, 0], expected)
