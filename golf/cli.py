@@ -1,0 +1,47 @@
+"""The `golf` command. Each command is the module golf.NAME, with `add_arguments(parser)` and `run(args) -> status`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+COMMANDS = {
+    "sweep": "Run every combination of settings and seeds, and tabulate the scores",
+    "compare": "Test whether one set of runs, or one scorer, beats another",
+    "record": "Write the contest's folder for a set of runs",
+    "plot": "Draw loss curves, the BPB by stage, and where the bytes go",
+}
+EXTRA_MODULES = ("matplotlib", "scipy")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    chooser = argparse.ArgumentParser(
+        prog="golf",
+        usage="golf COMMAND [-h] ...",
+        description=f"What surrounds a run of train_gpt.py.\n\ncommands:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    chooser.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
+    name = chooser.parse_args(words[:1] or ["--help"]).command
+
+    from train_gpt import RunError  # only now, since importing torch takes seconds
+
+    try:
+        command = importlib.import_module(f"golf.{name}")
+        parser = argparse.ArgumentParser(prog=f"golf {name}", description=command.__doc__)
+        command.add_arguments(parser)
+        return command.run(parser.parse_intermixed_args(words[1:]))
+    except RunError as error:
+        message, status = str(error), error.status
+    except OSError as error:
+        message, status = f"Cannot use {error.filename or 'a file'}: {error.strerror or error}.", 2
+    except ModuleNotFoundError as error:
+        if error.name not in EXTRA_MODULES:
+            raise
+        message, status = f"golf {name} needs {error.name}. Run: pip install {' '.join(EXTRA_MODULES)}", 2
+    except KeyboardInterrupt:
+        message, status = "Interrupted.", 130
+    print(f"error: {message}", file=sys.stderr)
+    return status

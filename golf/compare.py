@@ -1,0 +1,128 @@
+"""Test whether B beats A. Each is a run or a folder of runs, and :SCORER after it picks another than the headline."""
+
+import argparse
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+import train_gpt as tg
+from golf import contest
+from golf.runs import Run, find_runs, require_repeats
+from golf.tables import spread, text_table
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    runs: list[Run]
+    scorer: str
+
+    @staticmethod
+    def open(text: str) -> "Side":
+        path, scorer = text.rsplit(":", 1) if ":" in text and not Path(text).exists() else (text, "")
+        runs = find_runs([path])
+        require_repeats(runs)
+        return Side(path, runs, scorer or runs[0].result["scorer"])
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self.runs[0].result
+
+    @property
+    def bpbs(self) -> list[float]:
+        return [run.bpb(self.scorer) for run in self.runs]
+
+    @property
+    def nats_per_bpb(self) -> float:
+        """What one bit a byte is in nats a token."""
+        return math.log(2) * self.facts["scored_bytes"] / self.facts["scored_tokens"]
+
+    def documents(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each document's nats, averaged over the seeds, and its bytes."""
+        nats, sizes = zip(*(run.documents(self.scorer) for run in self.runs), strict=True)
+        return np.mean(nats, axis=0), sizes[0]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A[:SCORER]", help="the baseline")
+    parser.add_argument("b", metavar="B[:SCORER]", help="the challenger")
+
+
+def chance_of_gain(a: Sequence[float], b: Sequence[float], margin: float) -> float:
+    """Welch's one-sided p, against the hypothesis that b's mean is at most `margin` below a's."""
+    mean, deviation = statistics.fmean, statistics.stdev
+    summaries = (mean(a) - margin, deviation(a), len(a), mean(b), deviation(b), len(b))
+    return float(stats.ttest_ind_from_stats(*summaries, equal_var=False, alternative="greater").pvalue)
+
+
+def paired_interval(gains: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
+    """The 95% interval of total gain over total bytes, in BPB, with documents as the independent draws."""
+    count, ratio = len(sizes), gains.sum() / sizes.sum()
+    error = math.sqrt(count / (count - 1) * np.square(gains - ratio * sizes).sum()) / sizes.sum()
+    reach = stats.t.ppf(0.975, count - 1) * error
+    return (ratio - reach) / math.log(2), (ratio + reach) / math.log(2)
+
+
+def require_same_text(a: Side, b: Side) -> None:
+    """Tokens can be matched exactly. Across tokenizers, only the counts of documents and bytes can."""
+    if a.facts["tokenizer_sha256"] == b.facts["tokenizer_sha256"]:
+        same = all(a.facts[name] == b.facts[name] for name in ("data_sha256", "scored_bytes"))
+    else:
+        close = math.isclose(a.facts["scored_bytes"], b.facts["scored_bytes"], rel_tol=contest.BYTES_TOLERANCE)
+        same = close and a.facts["scored_documents"] == b.facts["scored_documents"]
+    if not same:
+        raise tg.UserError(
+            f"{a.name} and {b.name} scored different text. Score both on the same DATA_PATH and VAL_DOCS."
+        )
+
+
+def over_documents(a: Side, b: Side) -> str:
+    if a.facts["data_sha256"] != b.facts["data_sha256"]:
+        return "paired interval: none, since the tokenizers differ; nats are for each of A's tokens"
+    try:
+        (nats_a, sizes), (nats_b, _) = a.documents(), b.documents()
+    except tg.UserError as error:
+        return f"paired interval: none. {error}"
+    if len(sizes) < 2:
+        return "paired interval: none, since it needs two documents or more"
+    low, high = paired_interval(nats_a - nats_b, sizes)
+    return (
+        f"paired interval: {low:+.6f} to {high:+.6f} BPB (95%, over {len(sizes):,} documents; "
+        "it leaves out the spread between seeds)"
+    )
+
+
+def over_seeds(a: Side, b: Side) -> list[str]:
+    rule = f"contest rule (a gain of {contest.LEAST_GAIN} nats a token, at p < {contest.SIGNIFICANCE})"
+    if min(len(a.runs), len(b.runs)) < 2:
+        return ["Welch's p: none, since it needs two seeds or more on each side", f"{rule}: not shown"]
+    if len(set(a.bpbs)) == len(set(b.bpbs)) == 1:
+        return ["Welch's p: none, since no score varies with its seed", f"{rule}: not shown"]
+    better = chance_of_gain(a.bpbs, b.bpbs, 0)
+    enough = chance_of_gain(a.bpbs, b.bpbs, contest.LEAST_GAIN / a.nats_per_bpb)
+    return [
+        f"Welch's p: {better:.3g} for any gain, {enough:.3g} for one of {contest.LEAST_GAIN} nats (both one-sided)",
+        f"{rule}: {'met' if enough < contest.SIGNIFICANCE else 'not met'}",
+    ]
+
+
+def run(args: argparse.Namespace) -> int:
+    a, b = Side.open(args.a), Side.open(args.b)
+    require_same_text(a, b)
+    rows: list[list[object]] = [["", "runs", "scorer", "seeds", "val_bpb", "val_loss"]]
+    for letter, side in (("A", a), ("B", b)):
+        losses = [bpb * side.nats_per_bpb for bpb in side.bpbs]
+        rows.append([letter, side.name, side.scorer, len(side.runs), spread(side.bpbs), spread(losses)])
+    gain = statistics.fmean(a.bpbs) - statistics.fmean(b.bpbs)
+    print(text_table(rows), f"\ngain of B over A: {gain:+.6f} BPB, {gain * a.nats_per_bpb:+.6f} nats a token", sep="\n")
+    print(over_documents(a, b), *over_seeds(a, b), sep="\n")
+    reasons = [reason for run in b.runs for reason in contest.broken_rules(run) + contest.other_conditions(run)]
+    if reasons:
+        print(f"note: B is no contest run: it {reasons[0]}")
+    return 0

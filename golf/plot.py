@@ -1,0 +1,133 @@
+"""Draw the runs' loss curves and their BPB by stage, and where the first run's bytes go."""
+
+import argparse
+import os
+import re
+import statistics
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+import train_gpt as tg
+from golf.runs import Run, find_runs
+
+FORMATS = (".png", ".svg", ".pdf")
+LEAST_SHARE = 0.01  # of the stored values, for a bar of their own
+STYLE = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "0.9",
+    "text.parse_math": False,  # a folder's name may hold a $
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, or a folder of runs")
+    parser.add_argument(
+        "--out", type=Path, default=Path("plot.png"), help=f"{', '.join(FORMATS)}; default: %(default)s"
+    )
+
+
+def byte_shares(artifact: bytes) -> dict[str, int]:
+    """What each kind of weight costs, summed over the layers: the bytes that packing saves without it."""
+    card, arrays = tg.unpack_artifact(artifact)
+    kinds = {name: re.sub(r"^layers\.\d+\.", "", name.partition(":")[0]) for name in arrays}
+    values, whole = sum(array.size for array in arrays.values()), len(tg.pack_artifact(card, arrays))
+    shares = {}
+    for kind in dict.fromkeys(kinds.values()):
+        others = {name: array for name, array in arrays.items() if kinds[name] != kind}
+        if sum(array.size for array in others.values()) <= (1 - LEAST_SHARE) * values:
+            shares[kind] = whole - len(tg.pack_artifact(card, others))
+    largest_first = dict(sorted(shares.items(), key=lambda share: -share[1]))
+    return largest_first | {"small arrays, header": len(artifact) - sum(shares.values())}
+
+
+def note(message: object) -> None:
+    print(f"note: {message}", file=sys.stderr)
+
+
+def draw_losses(axes: Axes, runs: Sequence[Run]) -> None:
+    for number, run in enumerate(runs):
+        try:
+            losses = run.losses()
+        except tg.UserError as error:
+            note(error)
+            continue
+        if losses:
+            axes.plot(list(losses), list(losses.values()), ".-", color=f"C{number}", linewidth=1.2, markersize=3)
+        else:
+            note(f"The log of {run.folder} has no training losses.")
+    axes.set(title="Training loss", xlabel="step", ylabel="nats a token")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.grid()
+    if not axes.lines:
+        axes.set(xticks=[], yticks=[])
+        axes.text(0.5, 0.5, "no losses were logged", ha="center", transform=axes.transAxes)
+
+
+def draw_stages(axes: Axes, runs: Sequence[Run]) -> None:
+    """Dots and not bars, since the differences are far smaller than the scores."""
+    scores = [run.stages() for run in runs]
+    stages = list(dict.fromkeys(stage for score in sorted(scores, key=len, reverse=True) for stage in score))
+    for number, score in enumerate(scores):
+        rows = [stages.index(stage) for stage in score]
+        axes.plot(list(score.values()), rows, "o-", color=f"C{number}", linewidth=0.7, markersize=5)
+    for row, stage in enumerate(stages):
+        mean = statistics.fmean(score[stage] for score in scores if stage in score)
+        axes.text(1.02, row, f"{mean:.4f}", va="center", transform=axes.get_yaxis_transform())
+    subset = ", on a subset" * any(not run.result["full_validation"] for run in runs)
+    axes.set(title=f"BPB by stage{subset}", xlabel="bits a byte" + "; the mean is on the right" * (len(runs) > 1))
+    axes.set_yticks(range(len(stages)), stages)
+    axes.set_ylim(len(stages) - 0.5, -0.5)
+    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.grid()
+
+
+def draw_bytes(axes: Axes, run: Run, label: str) -> None:
+    if (run.folder / "model.golf").exists():
+        shares = byte_shares(run.artifact())
+    else:
+        note(f"{run.folder} has no model.golf, so the model is one bar.")
+        shares = {"model": run.result["model_bytes"]}
+    shares["code"], total = run.result["code_bytes"], run.result["artifact_bytes"]
+    bars = axes.barh(list(shares), [size / 1000 for size in shares.values()], color="C0")
+    axes.bar_label(bars, [f"{size / total:.1%}" for size in shares.values()], padding=3)
+    axes.set(title=f"Where {total:,} bytes go", xlabel=f"kB, in {textwrap.fill(label, 36)}")
+    axes.invert_yaxis()
+    axes.margins(x=0.2)
+
+
+def draw(runs: Sequence[Run]) -> Figure:
+    folders = [run.folder.resolve() for run in runs]
+    root = os.path.commonpath([folder.parent for folder in folders])
+    labels = [str(folder.relative_to(root)) for folder in folders]
+    columns = max(1, min(6, 130 // (max(map(len, labels)) + 8)))
+    figure = Figure(figsize=(13, 3.8 + 0.25 * (len(runs) // columns)), layout="constrained")
+    losses, stages, sizes = figure.subplots(1, 3)
+    draw_losses(losses, runs)
+    draw_stages(stages, runs)
+    draw_bytes(sizes, runs[0], labels[0])
+    keys = [Line2D([], [], color=f"C{number}", marker="o") for number in range(len(runs))]
+    figure.legend(keys, labels, loc="outside lower center", ncols=columns, frameon=False)
+    return figure
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.out.suffix.lower() not in FORMATS:
+        raise tg.UserError(f"--out {args.out} names no picture format. End it with one of: {', '.join(FORMATS)}.")
+    runs = find_runs(args.runs)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    with matplotlib.rc_context(STYLE):
+        draw(runs).savefig(args.out, dpi=120)
+    print(f"Wrote {args.out}")
+    return 0

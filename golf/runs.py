@@ -1,0 +1,220 @@
+"""The one reader of a run's folder. A counted file is handed out only if it has the hash that result.json names."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import re
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import train_gpt as tg
+
+AUDIT_FORMAT = 1
+NUMBER, NUMBER_OR_NULL = (int, float), (int, float, type(None))
+RESULT_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("val_bpb", "val_loss", "quantized_bpb", "eval_seconds"), NUMBER),
+    **dict.fromkeys(("prequant_bpb", "train_seconds", "leaked_documents"), NUMBER_OR_NULL),
+    **dict.fromkeys(("model_bytes", "code_bytes", "artifact_bytes", "steps"), int),
+    **dict.fromkeys(("scored_documents", "scored_tokens", "scored_bytes"), int),
+    **dict.fromkeys(("scorer", "hardware", "code_sha256", "artifact_sha256", "data_sha256", "doc_order_hash"), str),
+    **dict.fromkeys(("full_validation", "within_limits"), bool),
+    **dict.fromkeys(("scorers", "settings", "software"), dict),
+    "tokenizer_sha256": (str, type(None)),
+}
+# These say where a run read and wrote, and whose it is. With the seed, they may differ between repeats of one run.
+LOCAL_SETTINGS = (
+    "SEED DATA_PATH TOKENIZER_PATH RUN_ID ARTIFACT_DIR EXPORT_CHECKPOINT EVAL_ARTIFACT "
+    "SUBMISSION_AUTHOR SUBMISSION_GITHUB_ID"
+).split()
+
+
+def read_json(path: Path, newest_format: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] > newest_format:
+            raise tg.UserError(f"{path} was written by a newer release. Update golf.")
+    except (ValueError, KeyError, TypeError) as error:
+        raise tg.UserError(f"{path} is damaged or is another kind of file ({error}). Copy it again.") from None
+    return content
+
+
+def is_a(value: Any, kind: Any) -> bool:
+    return isinstance(value, kind) and (not isinstance(value, float) or math.isfinite(value))
+
+
+def wrong_fields(result: dict[str, Any]) -> list[str]:
+    if wrong := [name for name, kind in RESULT_TYPES.items() if not is_a(result.get(name, ...), kind)]:
+        return wrong
+    totals = result["scorers"].values()
+    holds = {
+        "scorers": all(
+            is_a(total, dict) and is_a(total.get(key), NUMBER) for total in totals for key in ("bpb", "nats")
+        ),
+        "scorer": result["scorer"] in result["scorers"],
+        "SEED": is_a(result["settings"].get("SEED"), int),
+        "software": all(is_a(result["software"].get(name), str) for name in ("python", "torch", "attention")),
+        **{name: result[name] > 0 for name in ("scored_tokens", "scored_bytes")},
+    }
+    return [name for name, right in holds.items() if not right]
+
+
+@functools.cache
+def installed_script() -> tuple[bytes, str]:
+    """This release's readable train_gpt.py, and the code_sha256 that it reports."""
+    source = Path(tg.__file__).read_bytes()
+    return source, tg.sha256(tg.pack_script(source))
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    folder: Path
+    result: dict[str, Any]
+
+    @staticmethod
+    def open(path: str | Path) -> Run:
+        """From its folder, or from its result.json."""
+        file = Path(path) if Path(path).is_file() else Path(path, "result.json")
+        if not file.exists():
+            trouble = "holds no result.json" if file.parent.exists() else "does not exist"
+            raise tg.UserError(f"{path} {trouble}. Name the folder of a finished run.")
+        result = read_json(file, tg.RESULT_FORMAT)
+        if wrong := wrong_fields(result):
+            raise tg.UserError(f"{file} has no valid {', '.join(wrong)}. Use the result.json that the run wrote.")
+        return Run(file.parent, result)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.result["settings"]
+
+    @property
+    def seed(self) -> int:
+        return self.settings["SEED"]
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """The settings that repeats of one run share."""
+        return {name: value for name, value in self.settings.items() if name not in LOCAL_SETTINGS}
+
+    @property
+    def made_by_installed_code(self) -> bool:
+        return self.result["code_sha256"] == installed_script()[1]
+
+    def bpb(self, scorer: str) -> float:
+        if scorer not in self.result["scorers"]:
+            raise tg.UserError(f"{self.folder} has no scorer {scorer}. It has: {', '.join(self.result['scorers'])}.")
+        return self.result["scorers"][scorer]["bpb"]
+
+    def stages(self) -> dict[str, float]:
+        """The BPB after each stage that ran. The scorer control is the model, with TTT if that is on."""
+        result, adapted = self.result, "TTT" if self.settings.get("TTT_ENABLED") else "control"
+        stages = {"before quantisation": result["prequant_bpb"], "after quantisation": result["quantized_bpb"]}
+        for name, total in result["scorers"].items():
+            stages[adapted if name == "control" else f"TTT + {name}" if adapted == "TTT" else name] = total["bpb"]
+        return {stage: bpb for stage, bpb in stages.items() if bpb is not None}
+
+    def path(self, name: str, advice: str = "Copy the run's whole folder.") -> Path:
+        if not (self.folder / name).exists():
+            raise tg.UserError(f"{self.folder} has no {name}. {advice}")
+        return self.folder / name
+
+    def checked(self, name: str, hash_field: str) -> bytes:
+        content = self.path(name).read_bytes()
+        if tg.sha256(content) != self.result[hash_field]:
+            raise tg.UserError(f"{self.folder / name} is not the file that result.json describes. Copy it again.")
+        return content
+
+    def artifact(self) -> bytes:
+        return self.checked("model.golf", "artifact_sha256")
+
+    def code(self) -> bytes:
+        """The counted, self-extracting script."""
+        return self.checked("train_gpt.packed.py", "code_sha256")
+
+    def source(self) -> bytes:
+        """The readable script that ran: the run's own copy, or else the installed one if it packs to the same bytes."""
+        if "source_sha256" in self.result and (self.folder / "train_gpt.readable.py").exists():
+            return self.checked("train_gpt.readable.py", "source_sha256")
+        if self.made_by_installed_code:
+            return installed_script()[0]
+        raise tg.UserError(
+            f"{self.folder} has no train_gpt.readable.py, and other code than {tg.__file__} made it. "
+            "Repeat the run, or score its model.golf again with EVAL_ARTIFACT."
+        )
+
+    def log(self) -> str:
+        in_record = self.folder.parent / f"train_seed{self.seed}.log"
+        path = in_record if in_record.exists() and not (self.folder / "train.log").exists() else self.path("train.log")
+        return path.read_text(encoding="utf-8-sig", errors="replace")
+
+    def losses(self) -> dict[int, float]:
+        """The logged training loss by step. Of a step that a resumed run took twice, the later."""
+        found = re.findall(r"^step:(\d+)/\d+ train_loss:(\d+\.\d+) ", self.log(), re.MULTILINE)
+        return dict(sorted({int(step): float(loss) for step, loss in found}.items()))
+
+    def documents(self, scorer: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each document's nats under the scorer, and its bytes."""
+        path = self.path("documents.npz", "To get one, score its model.golf again with EVAL_ARTIFACT.")
+        try:
+            with np.load(path) as stored:
+                nats, sizes = stored[scorer], stored["bytes"]
+            if not math.isclose(nats.sum(), self.result["scorers"][scorer]["nats"], rel_tol=1e-9):
+                raise ValueError("another total")
+        except (zipfile.BadZipFile, ValueError, KeyError, EOFError):
+            raise tg.UserError(f"{path} is not the file that result.json describes. Copy it again.") from None
+        return nats, sizes
+
+    def audit(self) -> dict[str, Any] | None:
+        """What `golf audit` found, or None if it has not seen this artifact and this code."""
+        path = self.folder / "audit.json"
+        if not path.exists():
+            return None
+        audit = read_json(path, AUDIT_FORMAT)
+        probes = audit.get("probes")
+        named = isinstance(probes, list) and all(is_a(probe, dict) and "name" in probe for probe in probes)
+        if not (named and probes and all(is_a(part.get("passed"), bool) for part in (audit, *probes))):
+            raise tg.UserError(f"{path} is damaged. Run `golf audit` again.")
+        return (
+            audit if all(audit.get(name) == self.result[name] for name in ("artifact_sha256", "code_sha256")) else None
+        )
+
+
+def find_runs(paths: Sequence[str | Path]) -> list[Run]:
+    """Each path is a run, or a folder of runs such as a record or one combination of a sweep."""
+    runs = []
+    for path in map(Path, paths):
+        inside = [] if (path / "result.json").exists() else sorted(path.glob("*/result.json"))
+        if not inside and not (path / "result.json").exists() and (deeper := sorted(path.glob("*/*/result.json"))):
+            raise tg.UserError(f"{path} holds folders of runs. Name one, such as {deeper[0].parent.parent}.")
+        runs += [Run.open(found) for found in inside or [path]]
+    return runs
+
+
+def require_repeats(runs: Sequence[Run]) -> None:
+    """Refuse runs that differ in more than their seeds, since their mean would describe none of them."""
+    shared = {
+        "code": ["code_sha256"],
+        "data": ["data_sha256", "tokenizer_sha256", "scored_bytes"],
+        "headline scorers": ["scorer"],
+    }
+    first, seeds = runs[0], {runs[0].seed: runs[0]}
+    for run in runs[1:]:
+        mixed = [what for what, names in shared.items() if any(run.result[n] != first.result[n] for n in names)]
+        names = [name for name in first.recipe | run.recipe if first.recipe.get(name) != run.recipe.get(name)]
+        mixed += [f"settings ({', '.join(names)})"] * bool(names)
+        if mixed:
+            raise tg.UserError(
+                f"{first.folder} and {run.folder} have different {' and '.join(mixed)}. "
+                "Name runs that differ only in their seeds."
+            )
+        if run.seed in seeds:
+            raise tg.UserError(f"{seeds[run.seed].folder} and {run.folder} both have seed {run.seed}. Leave one out.")
+        seeds[run.seed] = run

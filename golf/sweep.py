@@ -1,0 +1,148 @@
+"""Run every combination of settings and seeds under torchrun, and tabulate the scores.
+The same command again skips what has finished and launches the rest."""
+
+import argparse
+import itertools
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import train_gpt as tg
+from golf.runs import Run
+from golf.tables import spread, text_table
+
+OWN_SETTINGS = {"SEED": "--seeds", "ARTIFACT_DIR": "--out", "RUN_ID": "--out"}
+
+
+@dataclass(frozen=True)
+class Combination:
+    label: str
+    variables: dict[str, str]
+    folder: Path
+
+    def run_folder(self, seed: int) -> Path:
+        return self.folder / f"seed{seed}"
+
+    def finished(self, seed: int) -> bool:
+        return (self.run_folder(seed) / "result.json").exists()
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "grid", nargs="*", metavar="KEY=a,b", help=r"a setting and its values; \, is a comma in a value"
+    )
+    parser.add_argument("--seeds", default="42,0,1234", help="default: %(default)s")
+    parser.add_argument("--out", type=Path, default=Path("runs", "sweep"), help="default: %(default)s")
+    parser.add_argument("--nproc", type=int, help="processes of each run; default: one for each GPU, or 1")
+
+
+def parse_seeds(text: str) -> list[int]:
+    seeds = [tg.parse_setting("SEED", word) for word in text.split(",")]
+    if len(set(seeds)) < len(seeds):
+        raise tg.UserError(f"--seeds {text} names a seed twice.")
+    return seeds
+
+
+def parse_grid(words: Sequence[str]) -> dict[str, list[str]]:
+    grid = {}
+    for word in words:
+        name, _, text = word.partition("=")
+        values = [value.replace("\\,", ",").strip() for value in re.split(r"(?<!\\),", text)]
+        if not all(values):
+            raise tg.UserError(f"{word} lacks a value. Write KEY=a,b without spaces.")
+        if name not in tg.DECLARED:
+            tg.refuse_unknown(name, values[0])  # it knows the likely spelling
+            raise tg.UserError(f"{name} is not a setting that can be swept; `python train_gpt.py --help` lists them.")
+        if name in grid:
+            raise tg.UserError(f"{name} is given twice. List its values once, as {name}=a,b.")
+        grid[name] = values
+    return grid
+
+
+def plan(grid: Mapping[str, Sequence[str]], out: Path) -> list[Combination]:
+    """Check every combination before any runs. A folder is named by all that was asked for, environment included."""
+    for name, option in OWN_SETTINGS.items():
+        if name in grid or (os.environ.get(name) and name != "SEED"):
+            raise tg.UserError(f"A sweep sets {name} itself. Remove it, and use {option}.")
+    combinations: dict[str, Combination] = {}
+    for values in itertools.product(*grid.values()):
+        variables = dict(zip(grid, values, strict=True))
+        requested = tg.requested_variables(os.environ | variables | {"SEED": "0"})
+        tg.make_settings(requested)
+        digest = tg.sha256(json.dumps(requested, sort_keys=True).encode())[:8]
+        label = " ".join(f"{name}={value}" for name, value in variables.items() if len(grid[name]) > 1) or "base"
+        if digest in combinations:
+            raise tg.UserError(f"{combinations[digest].label} and {label} are the same run. Leave one out.")
+        readable = re.sub(r"[^\w.=]+", "-", label, flags=re.ASCII)[:100]
+        folder = min(out.glob(f"*-{digest}"), default=out / f"{readable}-{digest}")  # a wider grid finds earlier runs
+        combinations[digest] = Combination(label, variables, folder)
+    return list(combinations.values())
+
+
+def launch(variables: Mapping[str, str], processes: int) -> tuple[int, int | None]:
+    """One run. Return its exit status, and the signal that told the sweep to stop, if one came."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"]
+    # In a session of its own, the run gets each signal once, from here, whether a terminal or `kill` sent it.
+    child = subprocess.Popen([*torchrun, tg.__file__], env=os.environ | variables, start_new_session=True)
+    received = None
+
+    def pass_on(number: int, _frame: object) -> None:
+        nonlocal received
+        received = number
+        child.send_signal(number)
+
+    stops = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, pass_on) for number in stops}
+    try:
+        status = child.wait()
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    return status, received
+
+
+def summary_row(combination: Combination, seeds: Sequence[int]) -> list[object]:
+    runs = [Run.open(combination.run_folder(seed)) for seed in seeds if combination.finished(seed)]
+    notes = [f"seed {seed} unfinished" for seed in seeds if not combination.finished(seed)]
+    notes += [f"seed {run.seed} over a limit" for run in runs if not run.result["within_limits"]]
+    notes += [f"seed {run.seed} by other code" for run in runs if not run.made_by_installed_code]
+    notes += ["subset"] * any(not run.result["full_validation"] for run in runs)
+    notes += ["mixed data"] * (len({run.result["data_sha256"] for run in runs}) > 1)
+    means = [spread([run.result[name] for run in runs]) for name in ("val_bpb", "val_loss", "prequant_bpb")]
+    largest = max((run.result["artifact_bytes"] for run in runs), default="-")
+    return [combination.label, f"{len(runs)}/{len(seeds)}", *means, largest, combination.folder, ", ".join(notes)]
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.nproc is not None and args.nproc < 1:
+        raise tg.UserError(f"--nproc {args.nproc} is not valid. Use 1 or more.")
+    seeds, combinations = parse_seeds(args.seeds), plan(parse_grid(args.grid), args.out)
+    args.out.mkdir(parents=True, exist_ok=True)
+    jobs, stop = list(itertools.product(seeds, combinations)), None  # seed by seed, so that half a sweep is balanced
+    for number, (seed, combination) in enumerate(jobs, 1):
+        heading, folder = f"sweep {number}/{len(jobs)}: {combination.label} seed {seed}", combination.run_folder(seed)
+        if combination.finished(seed):
+            print(f"{heading} has finished already", flush=True)
+            continue
+        print(f"{heading} in {folder}", flush=True)
+        variables = combination.variables | {"SEED": str(seed), "ARTIFACT_DIR": str(folder)}
+        status, stop = launch(variables, args.nproc or torch.cuda.device_count() or 1)
+        if stop:
+            break
+        if status:
+            print(f"{heading} failed with status {status}", flush=True)
+
+    header = ["settings", "runs", "val_bpb", "val_loss", "prequant_bpb", "most bytes", "folder", "notes"]
+    print("\n" + text_table([header, *(summary_row(combination, seeds) for combination in combinations)]))
+    unfinished = sum(not combination.finished(seed) for seed, combination in jobs)
+    if unfinished:
+        print(f"{unfinished} of {len(jobs)} runs are unfinished. The same command launches them again.")
+    return 128 + stop if stop else int(unfinished > 0)

@@ -1,0 +1,31 @@
+"""Figures and tables as text."""
+
+import re
+import statistics
+from collections.abc import Sequence
+
+
+def spread(values: Sequence[float | None], digits: int = 5) -> str:
+    """The mean, with the sample deviation if there is one. A figure that some run lacks is a dash."""
+    known = [value for value in values if value is not None]
+    if not known or len(known) < len(values):
+        return "-"
+    deviation = f" +- {statistics.stdev(known):.{digits}f}" if len(known) > 1 else ""
+    return f"{statistics.fmean(known):.{digits}f}{deviation}"
+
+
+def text_table(rows: Sequence[Sequence[object]]) -> str:
+    """Aligned columns. The first row is the header."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def markdown_text(text: object) -> str:
+    """Text that stays one line of plain text in Markdown."""
+    return re.sub(r"[\\`*_\[\]<>|#&~$]", r"\\\g<0>", " ".join(str(text).split()))
+
+
+def markdown_table(rows: Sequence[Sequence[object]]) -> str:
+    lines = ["| " + " | ".join(map(markdown_text, row)) + " |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
