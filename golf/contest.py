@@ -39,6 +39,6 @@ def broken_rules(run: Run) -> list[str]:
 def audit_faults(run: Run) -> list[str]:
     audit = run.audit()
     if audit is None:
-        return ["has no audit of its artifact and code (`golf audit` makes one)"]
+        return ["has not been through golf audit with this artifact and code"]
     failed = [str(probe["name"]) for probe in audit["probes"] if not probe["passed"]]
     return [f"failed its audit ({', '.join(failed) or 'overall'})"] if failed or not audit["passed"] else []

@@ -8,6 +8,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -20,12 +21,14 @@ from golf.runs import Run, find_runs
 
 FORMATS = (".png", ".svg", ".pdf")
 LEAST_SHARE = 0.01  # of the stored values, for a bar of their own
-STYLE = {
+STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlelocation": "left",
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
+    "figure.constrained_layout.w_pad": 0.1,
+    "figure.constrained_layout.h_pad": 0.08,
     "grid.color": "0.9",
     "text.parse_math": False,  # a folder's name may hold a $
 }
@@ -68,7 +71,7 @@ def draw_losses(axes: Axes, runs: Sequence[Run]) -> None:
         else:
             note(f"The log of {run.folder} has no training losses.")
     axes.set(title="Training loss", xlabel="step", ylabel="nats a token")
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
     axes.grid()
     if not axes.lines:
         axes.set(xticks=[], yticks=[])
@@ -89,7 +92,7 @@ def draw_stages(axes: Axes, runs: Sequence[Run]) -> None:
     axes.set(title=f"BPB by stage{subset}", xlabel="bits a byte" + "; the mean is on the right" * (len(runs) > 1))
     axes.set_yticks(range(len(stages)), stages)
     axes.set_ylim(len(stages) - 0.5, -0.5)
-    axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.grid()
 
 
@@ -104,7 +107,7 @@ def draw_bytes(axes: Axes, run: Run, label: str) -> None:
     axes.bar_label(bars, [f"{size / total:.1%}" for size in shares.values()], padding=3)
     axes.set(title=f"Where {total:,} bytes go", xlabel=f"kB, in {textwrap.fill(label, 36)}")
     axes.invert_yaxis()
-    axes.margins(x=0.2)
+    axes.margins(x=0.25)
 
 
 def draw(runs: Sequence[Run]) -> Figure:

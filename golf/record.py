@@ -99,7 +99,7 @@ def shell_variables(run: Run) -> str:
     """The run's settings as a shell prefix. What the preset implies is known only for the installed code."""
     implied = {}
     if run.made_by_installed_code:
-        implied = tg.make_settings(tg.requested_variables({"PRESET": run.settings["PRESET"]})).variables()
+        implied = tg.make_settings(tg.requested_variables({"PRESET": run.settings.get("PRESET", "")})).variables()
     chosen = {name: value for name, value in run.recipe.items() if name == "PRESET" or implied.get(name) != value}
     return " ".join(shlex.quote(name) + "=" + shlex.quote(str(value)) for name, value in chosen.items())
 
@@ -137,7 +137,8 @@ def readme(runs: Sequence[Run], entry: Mapping[str, Any], weights: bool) -> str:
         f"Each run scored {entry['scored_documents']:,} documents: {entry['scored_tokens']:,} tokens, "
         f"{entry['scored_bytes']:,} bytes. " + "Each passed `golf audit`." * entry["audited"],
         "## Repeating it",
-        "Install `requirements.txt`, and set `DATA` to the shards that `eval_data_manifest.json` describes.",
+        "Install `requirements.txt`, and set `DATA` to the shards that `eval_data_manifest.json` describes. "
+        "Shards without a manifest also need `TOKENIZER_PATH`.",
         train,
         "To score a model without training" + ("" if weights else " (the weights are not in this folder)") + ":",
         score,

@@ -6,6 +6,7 @@ import functools
 import json
 import math
 import re
+import sys
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -108,17 +109,26 @@ class Run:
     def made_by_installed_code(self) -> bool:
         return self.result["code_sha256"] == installed_script()[1]
 
+    @property
+    def bpbs(self) -> dict[str, float]:
+        """By scorer, leaving out one that stopped before the others, as under PPM_SUBSET_TOKENS."""
+        tokens, totals = self.result["scored_tokens"], self.result["scorers"]
+        return {name: total["bpb"] for name, total in totals.items() if total.get("tokens", tokens) == tokens}
+
     def bpb(self, scorer: str) -> float:
-        if scorer not in self.result["scorers"]:
-            raise tg.UserError(f"{self.folder} has no scorer {scorer}. It has: {', '.join(self.result['scorers'])}.")
-        return self.result["scorers"][scorer]["bpb"]
+        if scorer not in self.bpbs:
+            raise tg.UserError(f"{self.folder} has no whole score by {scorer}. Use one of: {', '.join(self.bpbs)}.")
+        return self.bpbs[scorer]
 
     def stages(self) -> dict[str, float]:
-        """The BPB after each stage that ran. The scorer control is the model, with TTT if that is on."""
-        result, adapted = self.result, "TTT" if self.settings.get("TTT_ENABLED") else "control"
-        stages = {"before quantisation": result["prequant_bpb"], "after quantisation": result["quantized_bpb"]}
-        for name, total in result["scorers"].items():
-            stages[adapted if name == "control" else f"TTT + {name}" if adapted == "TTT" else name] = total["bpb"]
+        """The BPB after each stage that ran. The scorer control is named for what it adds to the quantised model."""
+        adds = "TTT" if self.settings.get("TTT_ENABLED") else "sliding" if self.settings.get("EVAL_STRIDE") else ""
+        stages = {
+            "before quantisation": self.result["prequant_bpb"],
+            "after quantisation": self.result["quantized_bpb"],
+        }
+        for name, bpb in self.bpbs.items():
+            stages[(adds or name) if name == "control" else f"{adds} + {name}".lstrip()] = bpb
         return {stage: bpb for stage, bpb in stages.items() if bpb is not None}
 
     def path(self, name: str, advice: str = "Copy the run's whole folder.") -> Path:
@@ -195,6 +205,9 @@ def find_runs(paths: Sequence[str | Path]) -> list[Run]:
         if not inside and not (path / "result.json").exists() and (deeper := sorted(path.glob("*/*/result.json"))):
             raise tg.UserError(f"{path} holds folders of runs. Name one, such as {deeper[0].parent.parent}.")
         runs += [Run.open(found) for found in inside or [path]]
+        for log in sorted(path.glob("*/train.log")) if inside else []:
+            if not log.with_name("result.json").exists():  # a seed left out in silence would flatter the mean
+                print(f"note: {log.parent} is unfinished, and is left out.", file=sys.stderr)
     return runs
 
 

@@ -22,8 +22,8 @@ def text_table(rows: Sequence[Sequence[object]]) -> str:
 
 
 def markdown_text(text: object) -> str:
-    """Text that stays one line of plain text in Markdown."""
-    return re.sub(r"[\\`*_\[\]<>|#&~$]", r"\\\g<0>", " ".join(str(text).split()))
+    """Text that stays one line of plain text in Markdown, where an underscore inside a word is harmless."""
+    return re.sub(r"[\\`*\[\]<>|#&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(text).split()))
 
 
 def markdown_table(rows: Sequence[Sequence[object]]) -> str:

@@ -1,0 +1,227 @@
+"""golf compare, record and plot, on one real run and on copies of it with other figures."""
+
+import json
+import math
+import shlex
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from scipy import stats
+from support import ROOT, SCRIPT
+
+import train_gpt as tg
+from golf import cli, compare, plot
+from golf.runs import Run
+
+FORMAT1 = ROOT / "tests" / "format1"
+CONTEST = {
+    "hardware": "8 x NVIDIA H100 80GB HBM3",
+    "full_validation": True,
+    "scored_documents": 50_000,
+    "scored_bytes": 151_080_000,
+}
+WHO = ["--author", "A. Golfer", "--github-id", "golfer"]
+
+
+@pytest.fixture
+def golf(capsys, tmp_path, monkeypatch):
+    """Run a command in an empty folder, check its status, and return what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*words, status=0):
+        assert cli.main(list(map(str, words))) == status, capsys.readouterr()
+        return "".join(capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def copy_run(smoke_run, tmp_path):
+    def make(name, seed=1, bpb=None, audit=True, settings=(), **changes):
+        folder, result = shutil.copytree(smoke_run.folder, tmp_path / name), smoke_run.result | changes
+        result["settings"] |= {"SEED": seed, **dict(settings)}
+        if bpb:
+            result["val_bpb"] = result["scorers"][result["scorer"]]["bpb"] = bpb
+        (folder / "result.json").write_text(json.dumps(result))
+        if audit is not None:
+            hashes = {name: result[name] for name in ("artifact_sha256", "code_sha256")}
+            probes = [{"name": "normalised", "passed": audit, "detail": ""}]
+            (folder / "audit.json").write_text(json.dumps({"format": 1, "passed": audit, **hashes, "probes": probes}))
+        return folder
+
+    return make
+
+
+def test_the_module_lists_its_commands():
+    done = subprocess.run([sys.executable, "-m", "golf", "--help"], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and all(name in done.stdout for name in cli.COMMANDS)
+
+
+def test_a_run_keeps_its_source_and_each_documents_totals(smoke_run):
+    run = Run.open(smoke_run.folder)
+    assert run.source() == SCRIPT.read_bytes() and tg.pack_script(run.source()) == run.code()
+    for scorer, total in run.result["scorers"].items():
+        nats, sizes = run.documents(scorer)
+        assert len(nats) == run.result["scored_documents"] and sizes.sum() == run.result["scored_bytes"]
+        assert nats.sum() / math.log(2) / sizes.sum() == pytest.approx(total["bpb"])
+    assert list(run.losses().values()) == smoke_run.losses
+
+
+def test_files_saved_on_windows_read_the_same(copy_run):
+    folder = copy_run("run")
+    before = Run.open(folder)
+    expected = before.result, before.losses(), before.audit()
+    for name in ("result.json", "train.log", "audit.json"):
+        (folder / name).write_bytes((folder / name).read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    after = Run.open(folder / "result.json")
+    assert (after.result, after.losses(), after.audit()) == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"format": 2}, "newer release"), ({"val_bpb": math.nan}, "val_bpb"), ({"scorers": {"hedge": 1}}, "scorers")],
+)
+def test_a_bad_result_is_named(golf, copy_run, changes, message):
+    assert message in golf("plot", copy_run("run", **changes), status=2)
+
+
+def test_runs_of_format_1_open_and_say_what_they_lack(golf):
+    said = golf("compare", f"{FORMAT1}:control", FORMAT1)
+    assert "+0.578897 BPB" in said and "has no documents.npz" in said
+    assert "has no train.log" in golf("plot", FORMAT1)
+    assert "has no train_gpt.readable.py" in golf("record", FORMAT1, "--non-record", status=2)
+
+
+@pytest.mark.parametrize(("nats", "verdict"), [(0.02, "met"), (0.0051, "not met"), (-0.02, "not met")])
+def test_the_rule_needs_the_whole_margin_to_be_significant(golf, copy_run, smoke_run, nats, verdict):
+    per_bpb = math.log(2) * smoke_run.result["scored_bytes"] / smoke_run.result["scored_tokens"]
+    a, b = np.array([3.0, 3.0004, 3.0002]), np.array([3.0001, 3.0003, 2.9999, 3.0005]) - nats
+    for side, losses in (("a", a), ("b", b)):
+        for seed, loss in enumerate(losses):
+            copy_run(f"{side}/{seed}", seed, loss / per_bpb)
+    said = golf("compare", "a", "b")
+    any_gain, enough = (stats.ttest_ind(a - m, b, equal_var=False, alternative="greater").pvalue for m in (0, 0.005))
+    assert f"{nats:+.6f} nats" in said and f"{any_gain:.3g} for any gain, {enough:.3g} for" in said
+    assert f"p < 0.01): {verdict}\n" in said
+
+
+def test_the_paired_interval_covers_the_true_gain_95_times_in_100():
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(1000):
+        sizes = rng.lognormal(7, 0.7, 100)
+        low, high = compare.paired_interval(math.log(2) * sizes * rng.normal(0.01, 0.02, 100), sizes)
+        covered += low < 0.01 < high
+    assert 925 < covered < 970
+
+
+def test_two_scorers_of_one_run_get_a_paired_interval(golf, smoke_run):
+    run = Run.open(smoke_run.folder)
+    (control, sizes), (tilt, _) = run.documents("control"), run.documents("tilt")
+    low, high = compare.paired_interval(control - tilt, sizes)
+    assert low < run.bpb("control") - run.bpb("tilt") < high
+    said = golf("compare", f"{run.folder}:control", f"{run.folder}:tilt")
+    assert f"{low:+.6f} to {high:+.6f} BPB" in said and "not shown" in said
+
+
+def test_compare_refuses_scores_of_different_text(golf, copy_run, smoke_run):
+    assert "different text" in golf("compare", copy_run("a"), copy_run("b", data_sha256="0"), status=2)
+    scorers = smoke_run.result["scorers"] | {"ppm": {"bpb": 0.9, "nats": 9.0, "tokens": 10}}
+    assert "no whole score by ppm" in golf("compare", "a", f"{copy_run('c', scorers=scorers)}:ppm", status=2)
+
+
+def test_a_contest_record_holds_the_counted_code_and_the_runs_figures(golf, copy_run, smoke_run, tmp_path):
+    for seed, bpb in ((42, 1.05), (0, 1.06), (1234, 1.07)):
+        copy_run(f"runs/{seed}", seed, bpb, **CONTEST, train_seconds=590 + bpb)
+    assert "--github-id" in golf("record", "runs", status=2)
+    golf("record", "runs", *WHO, "--name", "../A <b>|c", "--weights")
+    (folder,) = tmp_path.glob("records/track_10min_16mb/*")
+    entry, readme = json.loads((folder / "submission.json").read_text()), (folder / "README.md").read_text()
+    assert (entry["val_bpb"], entry["val_bpb_std"], entry["train_seconds"]) == pytest.approx((1.06, 0.01, 591.07))
+    assert entry["seed_results"]["42"]["val_bpb"] == 1.05 and entry["github_id"] == "golfer"
+    assert (
+        readme.startswith("# ../A \\<b\\>\\|c\n") and "1.06000 +- 0.01000" in readme and "not a contest" not in readme
+    )
+    code = (folder / "train_gpt.py").read_bytes()
+    assert code == tg.pack_script((folder / "train_gpt.readable.py").read_bytes())
+    assert len(code) == entry["bytes_code"] == json.loads((folder / "package_size.json").read_text())["code_bytes"]
+    assert json.loads((folder / "eval_data_manifest.json").read_text())["scored_documents"] == 50_000
+    assert "\nconstriction==" in (folder / "requirements.txt").read_text()
+    again = Run.open(folder / "seed42")
+    assert again.log() == smoke_run.log and again.audit()["passed"] and again.artifact()
+    assert "is not empty" in golf("record", "runs", *WHO, "--out", folder, status=2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"full_validation": False}, "subset"),
+        ({"artifact_bytes": 16_000_001, "settings": {"SUBMISSION_SIZE_CAP": 2**24}}, "over a limit"),
+        ({"train_seconds": 600.1}, "over a limit"),
+        ({"eval_seconds": 600.1}, "over a limit"),
+        ({"train_seconds": None, "settings": {"EVAL_ARTIFACT": "model.golf"}}, "started from a file"),
+        ({"audit": False}, "failed its audit (normalised)"),
+        ({"audit": None}, "golf audit"),
+    ],
+)
+def test_a_broken_rule_is_refused_or_labelled(golf, copy_run, tmp_path, changes, reason):
+    run = copy_run("run", **CONTEST | changes)
+    assert reason in golf("record", run, *WHO, status=2) and not (tmp_path / "records").exists()
+    golf("record", run, "--non-record")
+    (readme,) = tmp_path.glob("records/track_non_record_16mb/*/README.md")
+    assert readme.read_text().startswith("# Non-record") and reason in readme.read_text()
+
+
+def test_an_audit_of_another_artifact_does_not_count(golf, copy_run):
+    shutil.copy(copy_run("other", artifact_sha256="0") / "audit.json", copy_run("run", **CONTEST))
+    assert "golf audit" in golf("record", "run", *WHO, status=2)
+
+
+@pytest.mark.parametrize("changes", [{"hardware": "1 x NVIDIA H100"}, {"scored_bytes": 2_504_310}])
+def test_other_hardware_or_data_go_to_the_other_track(golf, copy_run, tmp_path, changes):
+    golf("record", copy_run("run", **CONTEST | changes), *WHO)
+    (entry,) = tmp_path.glob("records/track_non_record_16mb/*/submission.json")
+    assert len(json.loads(entry.read_text())["non_record_reasons"]) == 1
+    assert not list(entry.parent.rglob("model.golf"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"code_sha256": "0"}, "different code"),
+        ({"data_sha256": "0"}, "different data"),
+        ({"settings": {"MIN_LR": 0.5}}, "MIN_LR"),
+        ({"seed": 1}, "both have seed 1"),
+    ],
+)
+def test_mixed_runs_are_refused_on_either_track(golf, copy_run, changes, message):
+    assert message in golf("record", copy_run("a"), copy_run("b", **{"seed": 2} | changes), "--non-record", status=2)
+
+
+@pytest.mark.parametrize("name", ["model.golf", "train_gpt.packed.py", "train_gpt.readable.py"])
+def test_a_changed_file_is_refused(golf, copy_run, name):
+    with (copy_run("run") / name).open("ab") as file:
+        file.write(b"\n")
+    assert f"{name} is not the file" in golf("record", "run", "--non-record", status=2)
+
+
+def test_the_readmes_command_gives_the_runs_settings(golf, copy_run, tmp_path):
+    run = Run.open(copy_run("run", settings={"MIN_LR": 0.25, "PRESET": "demo smoke", "TTT_K_LORA": False}))
+    golf("record", run.folder, "--non-record", "--out", "out")
+    (line,) = (line for line in (tmp_path / "out/README.md").read_text().splitlines() if "SEED=$SEED" in line)
+    environ = dict(word.split("=", 1) for word in shlex.split(line.rstrip("\\"))[1:])
+    assert tg.make_settings(tg.requested_variables(environ)).variables().items() >= run.recipe.items()
+
+
+def test_the_plot_shows_the_runs_figures(golf, copy_run, smoke_run, tmp_path):
+    run, result = Run.open(copy_run("_$a^$")), smoke_run.result
+    losses, stages, sizes = plot.draw([run]).axes
+    assert list(losses.lines[0].get_ydata()) == smoke_run.losses
+    scorers = [total["bpb"] for total in result["scorers"].values()]
+    assert list(stages.lines[0].get_xdata()) == [result["prequant_bpb"], result["quantized_bpb"], *scorers]
+    widths = [1000 * bar.get_width() for bar in sizes.patches]
+    assert sum(widths) == pytest.approx(result["artifact_bytes"]) and min(widths) > 0 and len(widths) > 4
+    golf("plot", run.folder, copy_run("b"), "--out", "new/plot.png")
+    assert (tmp_path / "new/plot.png").read_bytes().startswith(b"\x89PNG")
