@@ -39,10 +39,12 @@ LOCAL_SETTINGS = (
 def read_json(path: Path, newest_format: int) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-        if content["format"] > newest_format:
-            raise tg.UserError(f"{path} was written by a newer release. Update golf.")
-    except (ValueError, KeyError, TypeError) as error:
-        raise tg.UserError(f"{path} is damaged or is another kind of file ({error}). Copy it again.") from None
+    except ValueError as error:
+        raise tg.UserError(f"{path} is not JSON ({error}). Copy it again.") from None
+    if not (isinstance(content, dict) and isinstance(content.get("format"), int)):
+        raise tg.UserError(f"{path} has no format number: it is damaged, or is another kind of file.")
+    if content["format"] > newest_format:
+        raise tg.UserError(f"{path} was written by a newer release. Update golf.")
     return content
 
 
@@ -127,7 +129,7 @@ class Run:
             "before quantisation": self.result["prequant_bpb"],
             "after quantisation": self.result["quantized_bpb"],
         }
-        for name, bpb in self.bpbs.items():
+        for name, bpb in sorted(self.bpbs.items(), key=lambda scorer: scorer[0] != "control"):
             stages[(adds or name) if name == "control" else f"{adds} + {name}".lstrip()] = bpb
         return {stage: bpb for stage, bpb in stages.items() if bpb is not None}
 
