@@ -23,7 +23,7 @@ Matrices are [outputs, inputs]. Losses are in nats. Target i of a split is its t
 from __future__ import annotations
 
 import ast
-import base64
+import bz2
 import contextlib
 import copy
 import ctypes
@@ -44,10 +44,11 @@ import platform
 import re
 import shlex
 import signal
+import string
 import struct
+import symtable
 import sys
 import time
-import tokenize
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -1955,8 +1956,10 @@ def dequantize(arrays: Arrays) -> dict[str, Tensor]:
 CHECKPOINT_FORMAT = 1
 ARTIFACT_MAGIC, ARTIFACT_FORMAT = b"GOLF", 1
 ARTIFACT_HEAD = struct.Struct("<4sI32s")  # magic, format, SHA-256 of all that follows
-UNPACKER = """import base64,linecache,lzma
-s=lzma.decompress(base64.b85decode(%r)).decode()
+# Raw bytes are a fifth smaller than base 85. Triton finds a kernel's source in linecache.
+UNPACKER = b"""#coding:latin-1
+import bz2,linecache
+s=bz2.decompress('''%b'''.encode("latin-1")).decode()
 n="train_gpt.unpacked.py"
 linecache.cache[n]=len(s),None,s.splitlines(True),n
 exec(compile(s,n,"exec"))
@@ -2052,23 +2055,64 @@ def unpack_artifact(content: bytes, name: str = "The artifact") -> tuple[Card, A
     return Card(**header["card"]), arrays
 
 
-def pack_script(source: str) -> bytes:
-    """The script as it is counted and shipped: self-extracting, without comments, with its line numbers kept."""
-    if source.startswith(UNPACKER.partition("%r")[0]):
-        return source.encode()
-    lines = source.split("\n")
-    for token in tokenize.generate_tokens(io.StringIO(source).readline):
-        if token.type == tokenize.COMMENT:
-            lines[token.start[0] - 1] = lines[token.start[0] - 1][: token.start[1]].rstrip()
-    for node in ast.walk(ast.parse(source)):
+def fixed_names(scope: symtable.SymbolTable) -> set[str]:
+    """The names in a scope, and in those within it, that are more than a function's own variables."""
+    names = {
+        s.get_name()
+        for s in scope.get_symbols()
+        if not isinstance(scope, symtable.Function)
+        or any((s.is_global(), s.is_nonlocal(), s.is_parameter(), s.is_imported(), s.is_namespace()))
+    }
+    return names.union(*map(fixed_names, scope.get_children()))
+
+
+def short_names(function: ast.FunctionDef) -> dict[ast.AST, str]:
+    """A letter for each use of a local variable. Parameters keep their names, since libraries call by keyword."""
+    fixed, nodes = fixed_names(symtable.symtable(ast.unparse(function), "", "exec")), list(ast.walk(function))
+    hints = {getattr(node, field, None) for node in nodes for field in ("annotation", "returns")}
+    for node in nodes:
+        fixed |= {getattr(node, "name", ""), getattr(node, "rest", "")}  # bound by except or case
+        if isinstance(node, ast.JoinedStr) or node in hints:  # places in an f-string are unreliable before Python 3.12
+            fixed |= {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+    uses = sorted((node for node in nodes if isinstance(node, ast.Name)), key=lambda n: (n.lineno, n.col_offset))
+    names = dict.fromkeys(use.id for use in uses if len(use.id) > 1 and use.id not in fixed)
+    taken = fixed | {use.id for use in uses}
+    letters = dict(zip(names, (c for c in string.ascii_letters if c not in taken), strict=False))
+    return {use: letters[use.id] for use in uses if use.id in letters}
+
+
+def shrink(source: bytes) -> str:
+    """The same program on the same lines, without what only a reader needs. Any Python release gives the same text."""
+    tree = ast.parse(source)
+    edits: dict[Any, str] = {}
+    for top in tree.body:
+        for function in top.body if isinstance(top, ast.ClassDef) else [top]:
+            edits |= short_names(function) if isinstance(function, ast.FunctionDef) else {}
+    for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
-            doc = node.body[0]
-            for number in range(doc.lineno - 1, doc.end_lineno or 0):
-                lines[number] = ""
-            if len(node.body) == 1:
-                lines[doc.lineno - 1] = " " * doc.col_offset + "pass"
-    filters = [{"id": lzma.FILTER_LZMA2, "preset": 9 | lzma.PRESET_EXTREME, "dict_size": 1 << 20, "pb": 0}]
-    return (UNPACKER % base64.b85encode(lzma.compress("\n".join(lines).encode(), filters=filters))).encode()
+            edits[node.body[0]] = "" if node.body[1:] else "pass"
+        if isinstance(node, ast.FunctionDef) and not node.decorator_list:  # a decorator may read annotations
+            hints = [node.returns, *(arg.annotation for arg in ast.walk(node.args) if isinstance(arg, ast.arg))]
+            edits |= {hint: "\0" for hint in hints if hint and "constexpr" not in ast.unparse(hint)}
+    lines = [*source.splitlines(), b""]
+    for part in sorted(edits, key=lambda n: (n.lineno, n.col_offset), reverse=True):
+        first, last = part.lineno - 1, part.end_lineno - 1
+        edited = lines[first][: part.col_offset] + edits[part].encode() + lines[last][part.end_col_offset :]
+        lines[first : last + 1] = [edited] + [b""] * (last - first)
+    quoted = r"""("{3}(?:\\.|.)*?"{3}|'{3}(?:\\.|.)*?'{3}|"(?:\\.|.)*?"|'(?:\\.|.)*?')"""
+    # An annotation's mark, a comment, a line's end; kept: an indent, one space between words. Then any other space.
+    spare = r"""(?:: | -> )\0| *#[^\n]*| +(?=\n)|(?<=\n)( +)|(?<=[\w"'])( ) *(?=[\w"'])| +"""
+    text = re.sub(f"(?s){quoted}|{spare}", lambda m: m[1] or m[2] or m[3] or "", b"\n".join(lines).decode())
+    return text.replace("\0", "0")
+
+
+def pack_script(source: bytes) -> bytes:
+    """The script as it is counted and shipped, from either of its forms. On this text bzip2 beats xz."""
+    if source.startswith(UNPACKER[:15]):
+        return source
+    packed = bz2.compress(shrink(source.removeprefix(b"\xef\xbb\xbf")).encode())  # an editor may add a BOM
+    packed = re.sub(rb"\\|'(?='|\Z)", rb"\\\g<0>", packed)  # escape only what a string literal cannot hold
+    return UNPACKER % re.sub(rb"\0(?=\d)", rb"\\000", packed).replace(b"\0", b"\\0").replace(b"\r", b"\\r")
 
 
 # ======================================================================================================================
@@ -2909,10 +2953,18 @@ def total_scores(nats: Mapping[str, np.ndarray], evaluator: Evaluator, split: Sp
     return scores
 
 
+def document_totals(nats: Mapping[str, np.ndarray], split: Split) -> bytes:
+    """Each document's bytes and its nats under each scorer, for paired comparisons."""
+    columns = {"bytes": split.target_bytes, **nats}
+    totals: dict[str, Any] = {name: np.add.reduceat(x, split.starts, dtype=np.float64) for name, x in columns.items()}
+    np.savez(buffer := io.BytesIO(), **totals)
+    return buffer.getvalue()
+
+
 def evaluate_artifact(
     artifact: bytes, dataset: Dataset, settings: Settings, runtime: Runtime
-) -> tuple[dict[str, Score], Score, float]:
-    """Each scorer's score, the diagnostic score without TTT, and the seconds on the evaluation clock."""
+) -> tuple[dict[str, Score], Score, float, bytes]:
+    """Each scorer's score, the diagnostic score without TTT, the seconds on the clock, and documents.npz."""
     run, score, clock = settings.run, settings.score, Clock(runtime).start()
     card, arrays = unpack_artifact(artifact)
     model = load_model(card, dequantize(arrays), runtime)
@@ -2931,7 +2983,7 @@ def evaluate_artifact(
     if score.ttt_enabled or score.eval_stride:
         quantized = plain_score(model, card.looped, split, settings, runtime)
     runtime.log(f"diagnostic quantized {quantized} time:{diagnostic.stop():.1f}s")
-    return scores, quantized, clock.spent
+    return scores, quantized, clock.spent, document_totals(nats, split)
 
 
 # ======================================================================================================================
@@ -3339,7 +3391,8 @@ def write_results(result: dict[str, Any], job: Job) -> None:
 def run_job(job: Job) -> dict[str, Any]:
     settings, runtime, log, started = job.settings, job.runtime, job.runtime.log, time.perf_counter()
     cap, headline = settings.run.submission_size_cap, settings.score.headline
-    code, data = pack_script(Path(__file__).read_text(encoding="utf-8")), describe_data(job)
+    source = Path(__file__).read_bytes()
+    code, data = pack_script(source), describe_data(job)
     hardware = f"{runtime.world} x {runtime.hardware}"
     choose_kernels(settings, runtime)
     software = {"python": platform.python_version(), "torch": torch.__version__, **runtime.kernel_names}
@@ -3350,9 +3403,12 @@ def run_job(job: Job) -> dict[str, Any]:
     artifact, figures = build_artifact(job)
     on_rank_zero(lambda: write_whole(job.folder / "model.golf", artifact))
     on_rank_zero(lambda: write_whole(job.folder / "train_gpt.packed.py", code))
+    if source != code:
+        on_rank_zero(lambda: write_whole(job.folder / "train_gpt.readable.py", source))
     size = len(artifact) + len(code)
     log(f"Total submission size: {size} bytes (model:{len(artifact)} code:{len(code)} cap:{cap})")
-    scores, quantized, eval_seconds = evaluate_artifact(artifact, job.dataset, settings, runtime)
+    scores, quantized, eval_seconds, documents = evaluate_artifact(artifact, job.dataset, settings, runtime)
+    on_rank_zero(lambda: write_whole(job.folder / "documents.npz", documents))
     result = {
         "format": RESULT_FORMAT,
         "val_bpb": scores[headline].bpb,
@@ -3367,6 +3423,7 @@ def run_job(job: Job) -> dict[str, Any]:
         "code_bytes": len(code),
         "artifact_bytes": size,
         "code_sha256": sha256(code),
+        "source_sha256": sha256(source),
         "artifact_sha256": sha256(artifact),
         **data,
         "hardware": hardware,
