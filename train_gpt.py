@@ -1290,7 +1290,8 @@ class Layer(nn.Module):
         )
 
     def attend(self, a: Tensor, shared: Shared, taps: Taps) -> Tensor:
-        shape, matrices = self.shape, {"query": self.query, "key": self.key, "value": self.value}
+        shape = self.shape
+        matrices: dict[str, Tensor] = {"query": self.query, "key": self.key, "value": self.value}
         if shape.sparse_attn_gate_enabled:
             unread = shape.model_dim - shape.gate_window
             matrices["sparse"] = F.pad(shape.sparse_attn_gate_scale * self.head_gate, (0, unread))
@@ -2211,7 +2212,7 @@ def word_keys(tokens: np.ndarray, begin: int, words: int, letters: np.ndarray, s
 @numba.njit(nogil=True)
 def find_slot(table: np.ndarray, key: np.uint64) -> int:
     """Where the key is, or the empty slot where it belongs."""
-    slot = np.int64(((key >> np.uint64(32)) * np.uint64(len(table))) >> np.uint64(32))
+    slot: Any = np.int64(((key >> np.uint64(32)) * np.uint64(len(table))) >> np.uint64(32))
     while table[slot]["key"] and table[slot]["key"] != key:
         slot = slot + 1 if slot + 1 < len(table) else 0
     return slot
@@ -2352,7 +2353,7 @@ class Tilt(Scorer):
     def __init__(self, setup: ScorerSetup) -> None:
         score = self.score = setup.score
         self.hedge = Hedge(len(self.HEDGE_FACTORS), score.ttt_chunk_size, self.HEDGE_RATE, math.inf)
-        sources = [(ngram_keys, (score.token_order - 1,), score.token_threshold, score.token_boost)]
+        sources: list[Any] = [(ngram_keys, (score.token_order - 1,), score.token_threshold, score.token_boost)]
         if score.within_boost or score.word_boost:
             texts = [re.sub("[\ue001-\ue004]", "", s.decode(errors="surrogateescape").lower()) for s in setup.spellings]
             letters = padded([[ord(c) if c.isalnum() or c >= "\ud800" else ~ord(c) for c in text] for text in texts], 0)
@@ -2625,6 +2626,15 @@ class Scorers:
             parts.append(nats)
         return {name: np.concatenate([nats.pop(name) for nats in parts]) for name in list(parts[0])}
 
+    def warm_up(self, vocab_size: int, device: torch.device) -> None:
+        """Use up these scorers on 64 synthetic tokens, which compiles the loops that all scorers share."""
+        tokens = synthetic_tokens(65, vocab_size, 64)
+        facts = self.look_up(block := Block(tokens[:-1], tokens[1:, None]))
+        ids = [block.targets, *(known["queries"] for known in facts)]
+        targets, *queries = (torch.from_numpy(x.astype(np.int64)).to(device) for x in ids)
+        uniform = torch.zeros(64, vocab_size, device=device).log_softmax(1)
+        self.replay(block, facts, self.observe(uniform, targets, queries))
+
 
 @dataclass(frozen=True)
 class Score:
@@ -2700,7 +2710,7 @@ class Adapters:
         self.sequence = torch.zeros(0, device=runtime.device)
         self.warm_a: Tensor | None = None
         self.scale = self.sequence.new_full((), score.ttt_lora_alpha / rank)
-        self.step = torch.compile(adapter_step, dynamic=True, fullgraph=True) if compiled else adapter_step
+        self.step: Any = torch.compile(adapter_step, dynamic=True, fullgraph=True) if compiled else adapter_step
 
     def start_a(self, document: int) -> Tensor:
         """Document i starts from the seeded sequence at offset i, whatever its batch, its rank or the device."""
@@ -2869,23 +2879,19 @@ class Evaluator:
         return {name: losses[:, 0] for name, losses in scorers.replay(block, facts, observed).items()}
 
     def warm_up(self) -> None:
-        """Compile the scorers' loops and every kind of layer on synthetic tokens."""
-        vocab_size, device = self.model.shape.vocab_size, self.runtime.device
+        """Compile the scorers' loops and every kind of layer, on synthetic tokens."""
+        device = self.runtime.device
         if self.runtime.rank == 0 and device.type != "meta":
-            tokens, scorers = synthetic_tokens(65, vocab_size, 64), self.make_scorers(64)
-            block = Block(tokens[:-1], tokens[1:, None])
-            facts = scorers.look_up(block)
-            ids = [torch.zeros(known["queries"].shape, dtype=torch.long, device=device) for known in facts]
-            uniform = torch.zeros(64, vocab_size, device=device).log_softmax(1)
-            scorers.replay(block, facts, scorers.observe(uniform, uniform[:, :1].long() * 0, ids))
+            self.make_scorers(64).warm_up(self.model.shape.vocab_size, device)
         if not (self.compiled and self.adapters):
             return
         torch.fx.experimental._config.use_duck_shape = False  # or sizes that are equal by chance stay tied
-        rows = len(self.batches(np.full(self.score.ttt_batch_size, self.window), range(self.score.ttt_batch_size))[0])
+        most = self.score.ttt_batch_size
+        rows = len(self.batches(np.full(most, self.window), range(most))[0])
         # Kernels are tuned for the first sizes they meet, so meet the largest first. A size of 1 is compiled apart.
         for size, learns in itertools.product((max(2, rows), 1), (True, False)):
             self.adapters.reset(range(size))
-            ids = torch.zeros(size, self.window, dtype=torch.long, device=device)
+            ids = torch.zeros(size, max(2, self.window), dtype=torch.long, device=device)
             with torch.set_grad_enabled(learns):
                 log_probs = self.predict(ids, 2)
                 if learns:
@@ -3140,6 +3146,10 @@ def fused_mlp(z: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return FusedMLP.apply(z, up, down)
 
 
+def fast_kernel(part: str, name: str) -> Any:
+    return triton_kernels()[part] if name == "triton" else {"flash3": flash3_attention, "flash": flash_attention}[name]
+
+
 def twin_cases(part: str, shape: ModelSettings, tokens: int, runtime: Runtime) -> list[list[Any]]:
     """Arguments on which a kernel and its twin are compared."""
     device = runtime.device
@@ -3170,11 +3180,11 @@ def outputs_and_gradients(kernel: Any, arguments: Sequence[Any], dtype: torch.dt
     return [result.detach(), *torch.autograd.grad(result, inputs, inputs[0].detach().flip(1))]
 
 
-def twin_failure(part: str, make: Callable[[], Any], shape: ModelSettings, runtime: Runtime) -> str:
+def twin_failure(part: str, name: str, shape: ModelSettings, runtime: Runtime) -> str:
     """Why a kernel cannot be trusted on this device, or "". The twin runs in float32."""
     try:
         for arguments in twin_cases(part, shape, 777, runtime):
-            fast = outputs_and_gradients(make(), arguments, runtime.train_dtype)
+            fast = outputs_and_gradients(fast_kernel(part, name), arguments, runtime.train_dtype)
             plain = outputs_and_gradients(getattr(Kernels(), part), arguments, torch.float32)
             for ours, theirs in zip(fast, plain, strict=True):
                 if not (error := (ours - theirs).norm() / theirs.norm()) < 0.02:
@@ -3186,19 +3196,15 @@ def twin_failure(part: str, make: Callable[[], Any], shape: ModelSettings, runti
 
 def choose_kernels(settings: Settings, runtime: Runtime) -> None:
     """Off the clock: for each part, take the fastest kernel that agrees with its twin on every rank."""
-    offers = [("attention", name, functools.partial(ATTENTIONS.get, name)) for name in runtime.attentions[:-1]]
-    if settings.run.triton_kernels and runtime.has_tensor_copy_engine:
-        offers += [(part, "triton", lambda part=part: triton_kernels()[part]) for part in ("mlp", "loss")]
-    for part, name, make in offers:
-        if getattr(runtime.kernels, part) is not getattr(Kernels(), part):
-            continue
-        if failure := next(filter(None, gather(twin_failure(part, make, settings.model, runtime))), None):
-            runtime.log(f"kernel_refused:{part}:{name} ({failure})")
-        else:
-            runtime.kernels, runtime.kernel_names[part] = runtime.kernels._replace(**{part: make()}), name
-
-
-ATTENTIONS = {"flash3": flash3_attention, "flash": flash_attention}
+    fused = ["triton"] * (settings.run.triton_kernels and runtime.has_tensor_copy_engine)
+    for part, names in {"attention": runtime.attentions[:-1], "mlp": fused, "loss": fused}.items():
+        for name in names:
+            if failure := next(filter(None, gather(twin_failure(part, name, settings.model, runtime))), None):
+                runtime.log(f"kernel_refused:{part}:{name} ({failure})")
+                continue
+            runtime.kernels = runtime.kernels._replace(**{part: fast_kernel(part, name)})
+            runtime.kernel_names[part] = name
+            break
 
 
 # ======================================================================================================================

@@ -23,7 +23,9 @@ Lora = Mapping[str, tuple[Tensor, Tensor]]
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: tg.Layout) -> Tensor:
     sizes = [q.size(1)] if layout.offsets is None else layout.offsets.unique_consecutive().diff().tolist()
     parts = zip(*(x.transpose(1, 2).split(sizes, 2) for x in (q, k, v)), strict=True)
-    heads = [F.scaled_dot_product_attention(*part, is_causal=True, enable_gqa=True).transpose(1, 2) for part in parts]
+    heads = [
+        F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2) for q, k, v in parts
+    ]
     return torch.cat(heads, 1)
 
 
@@ -90,7 +92,8 @@ class PlainModel:
         e = F.embedding(row.ids, w["embedding"]).to(self.dtype)
         gate = torch.sigmoid(e[..., : self.shape.gate_window] @ w["smear_gate"].to(e.dtype)) * (row.ids != tg.BOS)
         x = x0 = norm(e + (w["smear_strength"] * gate).to(e.dtype)[..., None] * F.pad(e[:, :-1], (0, 0, 1, 0)))
-        turn, half, skips, lane = self.rotary[row.layout.positions].unsqueeze(2), len(visits) // 2, [], None
+        turn, half, lane = self.rotary[row.layout.positions].unsqueeze(2), len(visits) // 2, None
+        skips: list[Tensor] = []
         for visit, n in enumerate(visits):
             if lane is None and n >= self.shape.parallel_start_layer:
                 lane = x
