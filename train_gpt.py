@@ -257,6 +257,7 @@ class ScoreSettings:
     ttt_chunk_size: int = setting(48, "Targets scored between two updates, at first", low=1)
     ttt_chunk_growth: float = setting(0.0, "Later chunks grow to this share of their position in the document")
     ttt_max_chunk: int = setting(256, "Chunks stop growing at this size", low=1)
+    ttt_recompute: int = setting(MAX_CONTEXT, "Tokens before a chunk that are read again; earlier keys are cached")
     ttt_eval_seq_len: int = setting(2560, "Tokens that the model reads for a chunk", low=1, high=MAX_CONTEXT)
     ttt_batch_size: int = setting(32, "Most documents scored side by side", low=1)
     ttt_lora_rank: int = setting(80, "Rank of the adapters", low=1)
@@ -313,6 +314,10 @@ class ScoreSettings:
         return self.headlines[-1] if self.scorer == "auto" else self.scorer
 
     @property
+    def ttt_caches(self) -> bool:
+        return self.ttt_enabled and self.ttt_recompute + self.ttt_chunk_size < self.ttt_eval_seq_len
+
+    @property
     def reads_spellings(self) -> bool:
         return self.ppm_enabled or (self.ngram_tilt_enabled and bool(self.within_boost or self.word_boost))
 
@@ -367,8 +372,8 @@ PRESETS = {
         NUM_LAYERS=6 MODEL_DIM=128 NUM_HEADS=2 NUM_KV_HEADS=1 LOOP_START=2 LOOP_END=3 NUM_LOOPS=1
         PARALLEL_START_LAYER=5 QK_GAIN_INIT=2 MAX_WALLCLOCK_SECONDS=90 TRAIN_BATCH_TOKENS=4096 MICRO_BATCHES=4
         TRAIN_SEQ_LEN=256 WARMUP_STEPS=4 MATRIX_LR=0.02 MUON_MOMENTUM=0.95
-        GPTQ_CALIBRATION_BATCHES=8 TRAIN_LOG_EVERY=50 EVAL_SEQ_LEN=256 TTT_EVAL_SEQ_LEN=256 TTT_CHUNK_SIZE=64
-        TTT_LORA_RANK=16 TTT_LORA_ALPHA=28.8 TTT_LORA_LR=1e-3 TTT_BATCH_SIZE=8""",
+        GPTQ_CALIBRATION_BATCHES=8 TRAIN_LOG_EVERY=50 EVAL_SEQ_LEN=256 TTT_EVAL_SEQ_LEN=256 TTT_CHUNK_SIZE=48
+        TTT_LORA_RANK=16 TTT_LORA_ALPHA=28.8 TTT_LORA_LR=2e-3 TTT_RECOMPUTE=16 TTT_BATCH_SIZE=16""",
     "smoke": """
         MODEL_DIM=32 NUM_HEADS=4 NUM_KV_HEADS=2 ROPE_DIMS=4 MAX_WALLCLOCK_SECONDS=0 ITERATIONS=8
         TRAIN_BATCH_TOKENS=1024 MICRO_BATCHES=4 TRAIN_SEQ_LEN=128 WARMUP_STEPS=1 GPTQ_CALIBRATION_BATCHES=1
@@ -1052,6 +1057,7 @@ class Layout(NamedTuple):
     positions: Tensor  # [B or 1, T] within the segment
     offsets: Tensor | None = None  # int32 bounds of the segments packed into a single row, padded with T
     longest: int = 0  # no segment is longer
+    cached: int = 0  # the first tokens of each row are not run: the taps hold their keys and values
 
 
 class Row(NamedTuple):
@@ -1141,6 +1147,7 @@ class Taps(NamedTuple):
     adapters: Mapping[str, tuple[Tensor, Tensor]] = {}  # each row's own A [B, rank, in] and B [B, out, rank]
     adapter_scale: Tensor | float = 1.0
     hessians: Mapping[str, Tensor] = {}  # running sums of x x' over the matrix's inputs
+    with_cached: Callable[[Tensor], Tensor] | None = None  # puts earlier tokens before keys and values [2, B, T, G, E]
 
 
 NO_TAPS = Taps()
@@ -1177,10 +1184,14 @@ def rotate(x: Tensor, rotary: Tensor) -> Tensor:
 def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
     """Causal attention, one segment at a time: the CPU's kernel, and the plain twin of the flash kernels."""
     if layout.offsets is None:
-        if q.dtype == torch.float32:  # with grouped heads a GPU would fall to the kernel that keeps T x T scores
+        new, size = q.size(1), k.size(1)
+        mask = q.new_ones(new, size, dtype=torch.bool).tril(size - new) if new < size else None
+        if (
+            q.dtype == torch.float32 or new < size
+        ):  # with grouped heads a GPU would fall to the kernel that keeps T x T scores
             k, v = (x.repeat_interleave(q.size(2) // x.size(2), 2) for x in (k, v))
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True).transpose(1, 2)
     if q.is_cpu and q.dtype != torch.float32:  # its bfloat16 kernel is built anew for each length
         return sdpa_attention(q.float(), k.float(), v.float(), layout).to(q.dtype)
     sizes = layout.offsets.unique_consecutive().diff().tolist()
@@ -1305,8 +1316,9 @@ class Layer(nn.Module):
         if self.value_scale is not None and shared.values is not None:
             v = v + self.value_scale.to(a.dtype) * shared.values
         q, k, v = (x.unflatten(-1, (-1, shape.head_dim)) for x in (q, k, v))
-        q, k = rotate(norm(q), shared.rotary) * self.query_gain.to(a.dtype)[:, None], rotate(norm(k), shared.rotary)
-        heads = self.kernels.attention(q, k, v, shared.layout)
+        keys, values = taps.with_cached(torch.stack([norm(k), v])) if taps.with_cached else (norm(k), v)
+        q = rotate(norm(q), shared.rotary[:, shared.layout.cached :]) * self.query_gain.to(a.dtype)[:, None]
+        heads = self.kernels.attention(q, rotate(keys, shared.rotary), values, shared.layout)
         if self.xsa:  # the stream already holds a token's own value, so heads bring only what is new
             grouped = heads.unflatten(2, (shape.num_kv_heads, -1))  # [B, T, G, H / G, E]
             own = F.normalize(v, dim=-1).unsqueeze(3)
@@ -1368,7 +1380,7 @@ class GPT(nn.Module):
         run_layer: Callable[..., tuple[Tensor, Tensor | None]] = Layer.forward,
     ) -> Tensor:
         """The final normed state [B, T, D]. `taps` has an entry for each visit; `run_layer` may be compiled."""
-        x = self.embed(ids)
+        x, ids = self.embed(ids)[:, layout.cached :], ids[:, layout.cached :]
         shared = Shared(x, self.rotary[layout.positions].unsqueeze(2), layout, self.embed_values(ids))
         pushes = len(visits) // 2
         skips: list[Tensor] = []
@@ -2722,16 +2734,26 @@ class Adapters:
     def reset(self, documents: Sequence[int]) -> None:
         self.weights = F.pad(torch.stack(list(map(self.start_a, documents))), (0, sum(self.sizes) - self.a_size))
         self.squares, self.count = torch.zeros_like(self.weights), 0
+        self.cache: dict[int, Tensor] = {}  # by visit, keys and values up to the chunk
+        self.latest: dict[int, Tensor] = {}  # the same with the chunk, until `learn` moves on
 
-    def attach(self, live: int) -> list[Taps]:
-        """The first `live` documents' adapters: for each visit, and last for the head."""
+    def attach(self, live: int, earlier: int, cached: int) -> list[Taps]:
+        """Taps for each visit and for the head. The cache gives the first `cached` of the `earlier` tokens."""
+
+        def with_cached(visit: int, pairs: Tensor) -> Tensor:
+            if cached:
+                pairs = torch.cat([self.cache[visit][:, :live, -earlier:][:, :, :cached], pairs], 2)
+            self.latest[visit] = pairs.detach()
+            return pairs
+
         self.attached = self.weights[:live].to(self.dtype).detach().requires_grad_()
         parts = self.attached.split(self.sizes, 1)
         factors = [part.unflatten(1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
         adapters: list[dict[str, tuple[Tensor, Tensor]]] = [{} for _ in range(self.visits + 1)]
         for (visit, name, _), a, b in zip(self.sites, factors, factors[len(self.sites) :], strict=False):
             adapters[visit][name] = (a, b)
-        return [Taps(by_name, self.scale) for by_name in adapters]
+        hooks = [functools.partial(with_cached, n) if self.score.ttt_caches else None for n in range(len(adapters))]
+        return [Taps(by_name, self.scale, with_cached=hook) for by_name, hook in zip(adapters, hooks, strict=True)]
 
     def learn(self, log_probs: Tensor, targets: Tensor) -> None:
         """One step for each of the first documents, on its own targets [documents, chunk], which have been scored."""
@@ -2739,7 +2761,7 @@ class Adapters:
         # A gradient's noise grows as the root of the chunk, so this keeps the second moment and a token's weight level.
         root = (size / score.ttt_chunk_size) ** 0.5
         loss = log_probs[:n].gather(-1, targets[..., None]).sum() * (-root / size)
-        self.count += 1
+        self.count, self.cache, self.latest = self.count + 1, self.latest, {}
         lr, beta = score.ttt_lora_lr * root, score.ttt_beta2
         rule = np.array([lr, 1 - lr * root * score.ttt_weight_decay, beta, 1 - beta**self.count], np.float32)
         (grad,) = torch.autograd.grad(loss, self.attached)
@@ -2753,34 +2775,38 @@ class Evaluator:
         score = self.score = settings.score
         self.visits, self.runtime, self.spellings = model.shape.visits(looped), runtime, spellings
         self.window = score.ttt_eval_seq_len if score.ttt_enabled else score.eval_seq_len
-        self.compiled = score.ttt_enabled and runtime.flash and runtime.compiles(repays_on_cpu=False)
+        self.recompute = score.ttt_recompute if score.ttt_caches else self.window
+        fused_step = score.ttt_enabled and runtime.flash and runtime.compiles(repays_on_cpu=False)
+        self.compiled = fused_step and not score.ttt_caches
         self.run_layer = torch.compile(Layer.forward, dynamic=True, fullgraph=True) if self.compiled else Layer.forward
         self.memory = min(gather(runtime.memory))  # all ranks must form the same batches
         self.adapters = None
         if score.ttt_enabled:
-            self.adapters = Adapters(model, len(self.visits), settings, runtime, self.compiled)
+            self.adapters = Adapters(model, len(self.visits), settings, runtime, fused_step)
         phases, prefix = score.phased_ttt_num_phases, score.phased_ttt_prefix_docs * score.ttt_enabled
         self.phase_ends = sorted({prefix * phase // phases for phase in range(1, phases + 1)} - {0})  # in documents
         self.model = copy.deepcopy(model) if self.phase_ends else model
 
+    def chunk_size(self, position: int) -> int:
+        """By the position alone, since where a document ends is in the future."""
+        score = self.score
+        if not score.ttt_enabled:
+            return score.eval_stride if position and score.eval_stride else self.window
+        grown = min(int(score.ttt_chunk_growth * position), score.ttt_max_chunk, self.window)
+        return max(score.ttt_chunk_size, grown - grown % 8)
+
     def chunks(self) -> Iterator[Chunk]:
-        """Without end: a chunk depends on its position alone, since where a document ends is in the future."""
-        score, begin = self.score, 0
+        end = 0
         while True:
-            if score.ttt_enabled:
-                grown = min(int(score.ttt_chunk_growth * begin), score.ttt_max_chunk, self.window)
-                size = max(score.ttt_chunk_size, grown - grown % 8)
-            else:
-                size = score.eval_stride if begin and score.eval_stride else self.window
-            yield Chunk(max(0, begin + size - self.window), begin, begin + size)
-            begin += size
+            begin, end = end, end + self.chunk_size(end)
+            yield Chunk(max(0, end - self.window), begin, end)
 
     def work(self, lengths: np.ndarray) -> np.ndarray:
         """How many tokens the model reads to score documents of these lengths."""
         longest = lengths.max()
         first, begin, end = np.array(list(itertools.takewhile(lambda chunk: chunk.begin < longest, self.chunks()))).T
         last = np.searchsorted(begin, lengths) - 1
-        return (end - first).cumsum()[last] - (end[last] - lengths)
+        return (end - np.maximum(first, begin - self.recompute)).cumsum()[last] - (end[last] - lengths)
 
     def batches(self, lengths: np.ndarray, documents: range) -> list[np.ndarray]:
         """Documents of similar length together, longest first, as many as fit in memory."""
@@ -2788,15 +2814,21 @@ class Evaluator:
         adapter_bytes = 24 * sum(self.adapters.sizes) if self.adapters else 0  # weights, moment, gradient, temporaries
         order, batches = documents.start + np.argsort(-lengths[documents], kind="stable"), []
         while len(order):
-            fitting = int(self.memory / (min(self.window, lengths[order[0]]) * token_bytes + adapter_bytes))
+            window = min(self.window, lengths[order[0]])
+            run = min(window, self.recompute + self.chunk_size(lengths[order[0]]))
+            fitting = int(
+                self.memory / ((run + (window - run) / 4) * token_bytes + adapter_bytes)
+            )  # cached ones are light
             batch, order = np.split(order, [max(1, min(fitting, self.score.ttt_batch_size))])
             batches.append(batch)
         return batches
 
     def predict(self, ids: Tensor, scored: int) -> Tensor:
         """ln p [B, scored, V] after each of the last inputs of ids [B, T]. It changes nothing."""
-        taps = self.adapters.attach(len(ids)) if self.adapters else [NO_TAPS] * (len(self.visits) + 1)
-        layout = Layout(torch.arange(ids.size(1), device=ids.device)[None])
+        earlier, taps = ids.size(1) - scored, [NO_TAPS] * (len(self.visits) + 1)
+        layout = Layout(torch.arange(ids.size(1), device=ids.device)[None], cached=max(0, earlier - self.recompute))
+        if self.adapters:
+            taps = self.adapters.attach(len(ids), earlier, layout.cached)
         state = self.model(ids, layout, self.visits, taps, self.run_layer)
         return self.model.logits(state[:, -scored:], taps[-1]).log_softmax(-1)
 
@@ -2883,7 +2915,7 @@ class Evaluator:
         device = self.runtime.device
         if self.runtime.rank == 0 and device.type != "meta":
             self.make_scorers(64).warm_up(self.model.shape.vocab_size, device)
-        if not (self.compiled and self.adapters):
+        if not self.adapters or self.adapters.step is adapter_step:
             return
         torch.fx.experimental._config.use_duck_shape = False  # or sizes that are equal by chance stay tied
         most = self.score.ttt_batch_size
@@ -2891,7 +2923,7 @@ class Evaluator:
         # Kernels are tuned for the first sizes they meet, so meet the largest first. A size of 1 is compiled apart.
         for size, learns in itertools.product((max(2, rows), 1), (True, False)):
             self.adapters.reset(range(size))
-            ids = torch.zeros(size, max(2, self.window), dtype=torch.long, device=device)
+            ids = torch.zeros(size, max(2, min(self.window, self.recompute)), dtype=torch.long, device=device)
             with torch.set_grad_enabled(learns):
                 log_probs = self.predict(ids, 2)
                 if learns:

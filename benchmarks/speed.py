@@ -17,9 +17,9 @@ import train_gpt as tg
 
 GPU_STEP = {"PRESET": "record", "TRAIN_BATCH_TOKENS": "98304", "MICRO_BATCHES": "1"}
 CPU_STEP = {"PRESET": "demo", "MAX_WALLCLOCK_SECONDS": "1200"}  # long enough to be compiled
-ENTRY_TTT: dict[str, object] = {"TTT_CHUNK_SIZE": 48, "TTT_CHUNK_GROWTH": 0, "TTT_BATCH_SIZE": 32}
-# Our schedules, as (first chunk, growth). The rate is scaled to the first chunk, so a token weighs the same in all.
-CURVE = {"exact": (48, 0), "fast": (32, 0.25)}
+ENTRY_TTT: dict[str, object] = {"TTT_BATCH_SIZE": 32}
+# Our schedules, as CHUNK:GROWTH:RECOMPUTE. The rate follows the first chunk, so a token weighs the same in all.
+CURVE = {"exact": f"48:0:{tg.MAX_CONTEXT}", "fast": "48:0:16"}
 
 
 def timed(work: Callable[[], Any], runtime: tg.Runtime) -> tuple[float, Any]:
@@ -76,18 +76,19 @@ def time_training(proxy: Proxy, looped: bool, rounds: int, profile: int) -> dict
     return figures | ({"ours_top_items_ms": top_items(our_step, runtime, profile)} if profile else {})
 
 
-def time_ttt(proxy: Proxy, curve: dict[str, tuple[int, float]]) -> dict[str, Any]:
+def time_ttt(proxy: Proxy, curve: dict[str, str]) -> dict[str, Any]:
     runtime, split, own = proxy.runtime, proxy.split, proxy.settings({}).score
     quiet: dict[str, object] = {switch.upper(): 0 for switch in tg.SCORER_SWITCHES.values()}
 
-    def schedule(first_chunk: int, growth: float) -> dict[str, object]:
+    def schedule(point: str) -> dict[str, object]:
+        first_chunk, growth, recompute = map(float, point.split(":"))
         rate = own.ttt_lora_lr * (first_chunk / own.ttt_chunk_size) ** 0.5
         decay = own.ttt_weight_decay * (first_chunk / own.ttt_chunk_size) ** 0.5
         chosen = {"TTT_CHUNK_SIZE": first_chunk, "TTT_CHUNK_GROWTH": growth, "TTT_LORA_LR": rate}
-        return quiet | chosen | {"TTT_ENABLED": 1, "TTT_WEIGHT_DECAY": decay}
+        return quiet | chosen | {"TTT_ENABLED": 1, "TTT_RECOMPUTE": recompute, "TTT_WEIGHT_DECAY": decay}
 
     frozen = proxy.evaluator(quiet | {"TTT_ENABLED": 0, "EVAL_SEQ_LEN": own.ttt_eval_seq_len}).nats(split)["control"]
-    entry = proxy.evaluator(schedule(48, 0) | ENTRY_TTT)
+    entry = proxy.evaluator(schedule(CURVE["exact"]) | ENTRY_TTT)
     assert entry.adapters
     plain = PlainModel(proxy.model, proxy.settings({}), compiled=runtime.on_gpu)
     if runtime.on_gpu:
@@ -99,7 +100,7 @@ def time_ttt(proxy: Proxy, curve: dict[str, tuple[int, float]]) -> dict[str, Any
         "ttt_baseline": {"seconds": seconds, "gain_bpb": proxy.bpb(gain)},
     }
     for name, point in curve.items():
-        evaluator = proxy.evaluator(schedule(*point))
+        evaluator = proxy.evaluator(schedule(point))
         evaluator.warm_up()
         took, found = timed(lambda evaluator=evaluator: frozen - evaluator.nats(split)["control"], runtime)  # type: ignore[misc]
         figures[f"ttt_{name}"] = {
@@ -120,7 +121,9 @@ def main() -> None:
     parser.add_argument("--only", choices=("unlooped", "looped", "ttt"), nargs="+", default=("looped", "ttt"))
     parser.add_argument("--rounds", type=int, default=7, help="of four training steps for each side, in turns")
     parser.add_argument("--profile", type=int, default=8, help="how many of our step's top items to list")
-    parser.add_argument("--curve", nargs="*", default=[], metavar="CHUNK:GROWTH", help="more TTT schedules to try")
+    parser.add_argument(
+        "--curve", nargs="*", default=[], metavar="CHUNK:GROWTH:RECOMPUTE", help="more TTT schedules to try"
+    )
     args = parser.parse_args()
     proxy = Proxy(args, tg.Runtime.connect())
     figures: dict[str, Any] = {"hardware": proxy.runtime.hardware, "kernels": proxy.runtime.kernel_names}
@@ -129,8 +132,7 @@ def main() -> None:
         figures |= {f"{order}_{name}": value for name, value in found.items()}
         figures["train_speedup"] = found["baseline_ms"] / found["ours_ms"]
     if "ttt" in args.only:
-        more = {text: (int(text.split(":")[0]), float(text.split(":")[1])) for text in args.curve}
-        figures |= time_ttt(proxy, CURVE | more)
+        figures |= time_ttt(proxy, CURVE | {point: point for point in args.curve})
     report(figures)
 
 

@@ -20,6 +20,7 @@ MODES = {
     "sliding": {"TTT_ENABLED": 0, "EVAL_STRIDE": 3},
     "ttt": {"TTT_Q_LORA": 1, "TTT_V_LORA": 1},
     "growing": {"TTT_CHUNK_SIZE": 2, "TTT_CHUNK_GROWTH": 1},
+    "cached": {"TTT_RECOMPUTE": 1},
     "phased": {"PHASED_TTT_PREFIX_DOCS": 4, "PHASED_TTT_NUM_PHASES": 2, "TTT_WARM_START_A": 1},
 }
 PHRASE = [2, 3, 4, 5, 6, 7]
@@ -107,6 +108,23 @@ def test_chunks_grow_with_the_position_and_the_work_is_counted():
     assert [chunk.end for chunk in chunks] == [16, 32, 48, 72, 104, 152, 216, 280, 344]
     assert [chunk.first for chunk in chunks[5:]] == [0, 16, 80, 144]
     assert scorer.work(np.array([1, 16, 17, 220])).tolist() == [1, 16, 16 + 17, 424 + 200 + 140]
+
+
+@pytest.mark.parametrize("recompute", [0, 3])
+def test_cached_keys_differ_from_fresh_ones_only_by_what_was_learnt_since(recompute):
+    def both(**variables):
+        variables |= {"TTT_EVAL_SEQ_LEN": 30, "VE_DIM": 4, "VE_LAYERS": 1}
+        return [score(TOKENS, TTT_RECOMPUTE=size, **variables)["control"] for size in (recompute, 30)]
+
+    np.testing.assert_allclose(*both(TTT_LORA_LR=0), atol=1e-5)
+    assert not np.allclose(*both(), atol=1e-2)
+    assert evaluator(TTT_RECOMPUTE=recompute).work(np.array([12])).tolist() == [12 + 2 * recompute]
+
+
+def test_a_cache_follows_the_window_as_it_slides():
+    one_layer = {"NUM_LAYERS": 1, "NUM_LOOPS": 0, "SMEAR_GATE_ENABLED": 0, "TTT_LORA_LR": 0}  # keys see no context
+    cached, fresh = (score(TOKENS, TTT_RECOMPUTE=size, **one_layer)["control"] for size in (2, 30))
+    np.testing.assert_allclose(cached, fresh, atol=1e-5)
 
 
 def test_a_phase_is_an_epoch_of_sgd_on_the_documents_scored_so_far(monkeypatch):
