@@ -2463,37 +2463,43 @@ class TokenTrie(NamedTuple):
 
 
 # PPM's contexts are a tree in one int32 array. Row 0 is the empty context, and a row's children are neighbours.
+# Orders 0 and 1 have a hundred children or more, so their counts are also kept in full rows, which SIMD reads faster.
 SYMBOL, COUNT, FIRST_CHILD, CHILDREN = range(4)
 
 
-@numba.njit(nogil=True, fastmath=True)
-def ppm_predict(tree: np.ndarray, contexts: np.ndarray, chances: np.ndarray) -> None:
+@numba.njit(fastmath=True, error_model="numpy")
+def ppm_predict(tree: np.ndarray, full: np.ndarray, contexts: np.ndarray, chances: np.ndarray) -> None:
     """Fill chances [256] by method D with exclusion. `contexts` has each order's row, or -1 if it is new."""
-    chances[:], escape, offered = 0.0, 1.0, 0
+    escape, offered = 1.0, 0
+    chances.fill(0)
     for order in range(len(contexts) - 1, -1, -1):
-        row = contexts[order]
+        row, total = contexts[order], 0.0
         if row < 0 or tree[row, CHILDREN] == offered:  # a longer context's symbols are all among a shorter one's
             continue
-        children = tree[tree[row, FIRST_CHILD] :][: tree[row, CHILDREN]]
-        total = 0
-        for child in range(len(children)):
-            total += children[child, COUNT] * (chances[np.uint8(children[child, SYMBOL])] == 0)
-        unit = escape / (2 * total)
-        for child in range(len(children)):
-            symbol = np.uint8(children[child, SYMBOL])
-            chances[symbol] += (chances[symbol] == 0) * (2 * children[child, COUNT] - 1) * unit
-        escape, offered = (len(children) - offered) * unit, len(children)
-    unseen = escape / max(256 - offered, 1)
+        first, size = np.uint64(tree[row, FIRST_CHILD]), np.uint64(tree[row, CHILDREN])
+        if order < 2:
+            short = tree[row, SYMBOL] if order else 256
+            for byte in range(256):
+                total += full[short, byte] * (chances[byte] == 0)
+            for byte in range(256):
+                chances[byte] += max(2 * full[short, byte] - 1, 0.0) * (chances[byte] == 0) * (escape / (2 * total))
+        else:
+            for child in range(first, first + size):
+                total += tree[child, COUNT] * (chances[np.uint8(tree[child, SYMBOL])] == 0)
+            for child in range(first, first + size):
+                symbol = np.uint8(tree[child, SYMBOL])
+                chances[symbol] += (2 * tree[child, COUNT] - 1) * (chances[symbol] == 0) * (escape / (2 * total))
+        escape, offered = escape * (tree[row, CHILDREN] - offered) / (2 * total), tree[row, CHILDREN]
     for byte in range(256):
-        chances[byte] += (chances[byte] == 0) * unseen
+        chances[byte] += (chances[byte] == 0) * (escape / max(256 - offered, 1))
 
 
-@numba.njit(nogil=True)
-def ppm_follow(tree: np.ndarray, contexts: np.ndarray, byte: int, used: int, count: bool) -> int:
-    """Move the contexts on by one byte, counting it if asked to. Return the rows now used."""
+@numba.njit
+def ppm_follow(tree: np.ndarray, full: np.ndarray, contexts: np.ndarray, byte: int, count: bool) -> None:
+    """Move the contexts on by one byte, counting it if asked to. Row 0's unused count holds the last row in use."""
     for order in range(len(contexts) - 1, -1, -1):  # longest first, since a row may move when its parent grows
         row, child = contexts[order], -1
-        if row >= 0:
+        if row >= 0 and (count or order + 1 < len(contexts)):
             first, size = tree[row, FIRST_CHILD], tree[row, CHILDREN]
             child = first
             while child < first + size and tree[child, SYMBOL] != byte:
@@ -2502,53 +2508,67 @@ def ppm_follow(tree: np.ndarray, contexts: np.ndarray, byte: int, used: int, cou
                 child = -1
             elif child == first + size:
                 if size & (size - 1) == 0:  # full, since room doubles
-                    for moved in range(size):
-                        tree[used + moved] = tree[first + moved]
-                    tree[row, FIRST_CHILD], child, used = used, used + size, used + max(1, 2 * size)
+                    free = tree[0, COUNT] + 1
+                    for moved in range(4 * size):
+                        tree[free + moved // 4, moved % 4] = tree[first + moved // 4, moved % 4]
+                    tree[row, FIRST_CHILD], child, tree[0, COUNT] = free, free + size, free + max(0, 2 * size - 1)
                 tree[row, CHILDREN], tree[child, SYMBOL] = size + 1, byte
             if count:
                 tree[child, COUNT] += 1
+                if order < 2:
+                    full[tree[row, SYMBOL] if order else 256, byte] += 1
         if order + 1 < len(contexts):
             contexts[order + 1] = child
-    return used
 
 
-@numba.njit(nogil=True, fastmath=True)
-def walk_ppm(
-    tree: np.ndarray, contexts: np.ndarray, used: int, trie: Any, targets: np.ndarray, advance: bool, found: tuple
-) -> int:
+@numba.njit(fastmath=True, error_model="numpy")
+def walk_ppm(state: tuple, trie: tuple, targets: np.ndarray, advance: bool, found: tuple) -> None:
     """At each fork on each target's path, PPM's share for the edge taken and its top chance. Then count the target."""
-    shares, tops, alone = found
-    chances, ahead, forks = np.empty(256), contexts.copy(), len(trie.fork_starts)
-    edge_shares, fork_tops, known_at = np.empty(len(trie.edge_bytes)), np.empty(forks), np.full(forks, -1)
-    for i in range(len(targets)):
-        for a in range(targets.shape[1]):
-            ahead[:], token, passed = contexts, targets[i, a], 0
-            for depth in range(trie.spellings.shape[1]):
-                byte, edge = trie.spellings[token, depth], trie.edges[token, depth]
-                if byte < 0:
-                    break
-                if depth:
-                    ppm_follow(tree, ahead, trie.spellings[token, depth - 1], used, False)
-                fork = trie.edge_forks[edge]
-                fresh = edge >= 0 and known_at[fork] != i  # alternatives share their forks
-                if fresh or advance:
-                    ppm_predict(tree, ahead, chances)
-                    alone[i] -= math.log(chances[byte])
-                if fresh:
-                    total, known_at[fork], fork_tops[fork] = 0.0, i, 0.0
-                    for other in range(256):
-                        fork_tops[fork] = max(fork_tops[fork], chances[other])
-                    for other in range(trie.fork_starts[fork], trie.fork_starts[fork + 1]):
-                        total += chances[trie.edge_bytes[other]]
-                    for other in range(trie.fork_starts[fork], trie.fork_starts[fork + 1]):
-                        edge_shares[other] = chances[trie.edge_bytes[other]] / total
-                if edge >= 0:
-                    shares[i, a, passed], tops[i, a, passed], passed = edge_shares[edge], fork_tops[fork], passed + 1
-        for byte in trie.spellings[targets[i, 0]]:
-            if advance and byte >= 0:
-                used = ppm_follow(tree, contexts, byte, used, True)
-    return used
+    (tree, full, contexts), (shares, tops, alone) = state, found
+    spellings, edges, edge_bytes, edge_forks, fork_starts = trie
+    chances, ahead, known_at = np.empty(256), contexts.copy(), np.full(len(fork_starts), -1)
+    edge_chances, fork_totals, fork_tops = np.empty(len(edge_bytes)), np.empty(len(known_at)), np.empty(len(known_at))
+    for i, a in np.ndindex(targets.shape):
+        token, passed = targets[i, a], 0
+        for order in range(len(contexts)):
+            ahead[order] = contexts[order]
+        for depth in range(spellings.shape[1]):
+            byte, edge = spellings[token, depth], edges[token, depth]
+            if byte < 0:
+                break
+            if depth:
+                ppm_follow(tree, full, ahead, spellings[token, depth - 1], False)
+            fork = edge_forks[edge]
+            fresh = edge >= 0 and known_at[fork] != i  # alternatives share their forks
+            if fresh or advance:
+                ppm_predict(tree, full, ahead, chances)
+                alone[i] -= math.log(chances[byte])
+            if fresh:
+                total, top = 0.0, 0
+                for other in range(256):
+                    top = max(top, np.float32(chances[other]).view(np.int32))  # as integers, the maximum is SIMD
+                for sibling in range(np.uint64(fork_starts[fork]), np.uint64(fork_starts[fork + 1])):
+                    edge_chances[sibling] = chances[np.uint8(edge_bytes[sibling])]
+                    total += edge_chances[sibling]
+                known_at[fork], fork_totals[fork], fork_tops[fork] = i, total, np.int32(top).view(np.float32)
+            if edge >= 0:
+                shares[i, a, passed], tops[i, a, passed] = edge_chances[edge] / fork_totals[fork], fork_tops[fork]
+                passed += 1
+        for depth in range(spellings.shape[1] * advance):
+            if spellings[token, depth] >= 0:
+                ppm_follow(tree, full, contexts, spellings[token, depth], True)
+
+
+@numba.njit(error_model="numpy")
+def mix_along_paths(ours: np.ndarray, models: np.ndarray, weights: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """p' / p [n, A, scales], from each fork's two shares and PPM's weight there, [n, A, forks]."""
+    ratios = np.ones((len(ours), ours.shape[1], len(scales)))
+    for i, a, fork in np.ndindex(ours.shape):
+        if ours[i, a, fork]:
+            ratio = np.float64(ours[i, a, fork]) / models[i, a, fork]
+            for k in range(len(scales)):
+                ratios[i, a, k] *= 1 - scales[k] * weights[i, a, fork] + scales[k] * weights[i, a, fork] * ratio
+    return ratios
 
 
 class PPM(Scorer):
@@ -2556,7 +2576,8 @@ class PPM(Scorer):
 
     def __init__(self, setup: ScorerSetup) -> None:
         self.score, self.trie = setup.score, TokenTrie.build(setup.spellings)
-        self.tree, self.used, self.contexts = np.zeros((1, 4), np.int32), 1, np.array([0] + [-1] * self.score.ppm_order)
+        self.tree, self.full = np.zeros((1, 4), np.int32), np.zeros((257, 256))
+        self.contexts = np.array([0] + [-1] * self.score.ppm_order)
         self.scales, self.alone_nats = Hedge(len(LEARNT_SCALES)), 0.0
         edges, self.limit = self.trie.edges, self.score.ppm_subset_tokens or setup.capacity
         paths = padded([path[path >= 0] for path in edges], -1)  # [V, most forks]
@@ -2571,12 +2592,12 @@ class PPM(Scorer):
         stop = min(len(block.targets), self.limit - block.begin)
         for at in range(0, stop, 256):
             part = slice(at, min(at + 256, stop))
-            room = self.used + 256 * self.trie.spellings.shape[1] * len(self.contexts) * 256
-            if room > len(self.tree):
+            used = int(self.tree[0, COUNT]) + 1
+            if (room := used + 256 * self.trie.spellings.shape[1] * len(self.contexts) * 256) > len(self.tree):
                 self.tree, old = np.zeros((2 * room, 4), np.int32), self.tree
-                self.tree[: self.used] = old[: self.used]
-            rest = self.trie, block.targets[part], block.advance, tuple(array[part] for array in found)
-            self.used = walk_ppm(self.tree, self.contexts, self.used, *rest)
+                self.tree[:used] = old[:used]
+            state = self.tree, self.full, self.contexts
+            walk_ppm(state, tuple(self.trie), block.targets[part], block.advance, tuple(x[part] for x in found))
         self.alone_nats += block.advance * found[2].sum()
         return {"shares": found[0], "confident": found[1] >= np.float32(self.score.ppm_conf_threshold)}
 
@@ -2592,10 +2613,9 @@ class PPM(Scorer):
 
     def replay(self, block: Block, facts: Facts, observed: Tensor, own: np.ndarray) -> dict[str, np.ndarray]:
         score, shares = self.score, facts["shares"]
-        weights = (1 - np.where(facts["confident"], score.ppm_lambda_lo, score.ppm_lambda_hi)) * (shares > 0)
-        ratios = shares / as_doubles(observed).reshape(shares.shape)
-        scales = LEARNT_SCALES if score.ppm_learnt_weight else [1]
-        gains = np.log(np.stack([(1 - s * weights + s * weights * ratios).prod(-1) for s in scales], -1))
+        weights = np.where(facts["confident"], 1 - score.ppm_lambda_lo, 1 - score.ppm_lambda_hi)
+        scales = LEARNT_SCALES if score.ppm_learnt_weight else np.ones(1)
+        gains = np.log(mix_along_paths(shares, as_doubles(observed).reshape(shares.shape), weights, scales))
         return {"ppm": self.scales.mix(gains, block) if score.ppm_learnt_weight else gains[..., 0]}
 
 
@@ -2778,7 +2798,7 @@ class Evaluator:
         self.recompute = score.ttt_recompute if score.ttt_caches else self.window
         fused_step = score.ttt_enabled and runtime.flash and runtime.compiles(repays_on_cpu=False)
         self.compiled = fused_step and not score.ttt_caches
-        self.run_layer = torch.compile(Layer.forward, dynamic=True, fullgraph=True) if self.compiled else Layer.forward
+        self.compiled_layer = torch.compile(Layer.forward, dynamic=True, fullgraph=True) if self.compiled else None
         self.memory = min(gather(runtime.memory))  # all ranks must form the same batches
         self.adapters = None
         if score.ttt_enabled:
@@ -2823,6 +2843,12 @@ class Evaluator:
             batches.append(batch)
         return batches
 
+    def run_layer(self, layer: Layer, x: Tensor, *others: Any) -> tuple[Tensor, Tensor | None]:
+        """Two graphs serve all of TTT: sizes of 1, which would each need more, run uncompiled."""
+        if self.compiled_layer and torch.is_grad_enabled() and 1 not in x.shape:
+            return self.compiled_layer(layer, x if x.requires_grad else x.detach().requires_grad_(), *others)
+        return layer.forward(x, *others)
+
     def predict(self, ids: Tensor, scored: int) -> Tensor:
         """ln p [B, scored, V] after each of the last inputs of ids [B, T]. It changes nothing."""
         earlier, taps = ids.size(1) - scored, [NO_TAPS] * (len(self.visits) + 1)
@@ -2841,14 +2867,16 @@ class Evaluator:
             self.adapters.reset(documents.tolist())
         for first, begin, end in itertools.takewhile(lambda chunk: chunk.begin < lengths[0], self.chunks()):
             live, learners, end = int((lengths > begin).sum()), int((lengths > end).sum()), min(end, int(lengths[0]))
+            live = min(max(live, 1 + self.compiled), len(lengths))  # a finished document rides along: see run_layer
             wanted = starts[:live] + torch.arange(first, end, device=starts.device)
             at = torch.minimum(wanted, ends[:live] - 1)  # past its end a document repeats its last input, unscored
             new = slice(begin - first, None)
-            with torch.set_grad_enabled(bool(self.adapters and learners)):
+            with torch.set_grad_enabled(self.compiled or bool(self.adapters and learners)):
                 log_probs = self.predict(record.tokens[at], end - begin)
                 record.keep(log_probs.detach().flatten(0, 1), at[:, new].flatten(), (at == wanted)[:, new].flatten())
                 if self.adapters and learners:
                     self.adapters.learn(log_probs, record.tokens[at[:learners, new] + 1])
+            del log_probs  # or a chunk that took no step would keep its activations through the next
 
     def end_phase(self, tokens: np.ndarray, last_a: Tensor) -> None:
         """One epoch of SGD for all weights on the tokens scored so far. `last_a` is the last document's final A."""
@@ -2920,14 +2948,9 @@ class Evaluator:
         torch.fx.experimental._config.use_duck_shape = False  # or sizes that are equal by chance stay tied
         most = self.score.ttt_batch_size
         rows = len(self.batches(np.full(most, self.window), range(most))[0])
-        # Kernels are tuned for the first sizes they meet, so meet the largest first. A size of 1 is compiled apart.
-        for size, learns in itertools.product((max(2, rows), 1), (True, False)):
-            self.adapters.reset(range(size))
-            ids = torch.zeros(size, max(2, min(self.window, self.recompute)), dtype=torch.long, device=device)
-            with torch.set_grad_enabled(learns):
-                log_probs = self.predict(ids, 2)
-                if learns:
-                    self.adapters.learn(log_probs, ids[:, :2])
+        ids = torch.zeros(max(2, rows), max(2, min(self.window, self.recompute)), dtype=torch.long, device=device)
+        self.adapters.reset(range(len(ids)))  # the largest sizes, since kernels are tuned for the first they meet
+        self.adapters.learn(self.predict(ids, 2), ids[:, :2])
 
 
 class Record:

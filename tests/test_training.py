@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import packed_row, random_model, run_here, settings_for, trainer_with
+from support import packed_row, prepare, random_model, run_here, settings_for, trainer_with, write_jsonl
 
 import train_gpt as tg
 
@@ -116,13 +116,19 @@ def test_r6_a_vanishing_gradient_stays_finite(size):
     assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
 
 
-def test_r6_a_short_run_exports_a_trained_model_and_ttt_improves_it(data, tmp_path):
+def test_r6_a_short_run_exports_a_trained_model_that_ttt_adapts_to_a_documents_habit(data, tmp_path):
     small = {"NUM_LAYERS": 2, "NUM_LOOPS": 0, "TRAIN_BATCH_TOKENS": 512, "MICRO_BATCHES": 1, "TTT_CHUNK_SIZE": 16}
-    run = run_here(tmp_path, DATA_PATH=data, ITERATIONS=50, VAL_LOSS_EVERY=50, **small)
+    run = run_here(tmp_path / "run", DATA_PATH=data, ITERATIONS=50, VAL_LOSS_EVERY=50, **small)
     last_weights = float(run.log.partition("step:50/50 val_loss:")[2].split()[1].removeprefix("val_bpb:"))
     assert run.losses[-1] < 0.6 * run.losses[0]
     assert run.result["quantized_bpb"] < 1.1 * last_weights
-    assert run.result["scorers"]["control"]["bpb"] < run.result["quantized_bpb"]
+
+    docs, val = (
+        write_jsonl(tmp_path / name, [text]) for name, text in (("a.jsonl", "a"), ("b.jsonl", "Oslo the " * 99))
+    )
+    habit = prepare(tmp_path / "habit", "--docs", docs, "--val", val, "--sp", data / "tokenizer.model")
+    result = run_here(tmp_path / "again", DATA_PATH=habit, EVAL_ARTIFACT=run.folder / "model.golf").result
+    assert result["scorers"]["control"]["bpb"] < 0.97 * result["quantized_bpb"]
 
 
 def test_warm_up_leaves_no_state():
