@@ -3144,7 +3144,7 @@ def loss_kernel(
     tl.store(grad + row * V + token, slope.to(grad.dtype.element_ty), inside)
 
 
-UP_TILES = {False: (128, 128, 64, 4, 3), True: (128, 128, 64, 4, 3)}  # rows, columns, depth, warps, stages; by BACK
+UP_TILES = {False: (128, 256, 64, 8, 3), True: (128, 128, 64, 8, 4)}  # rows, columns, depth, warps, stages; by BACK
 
 
 @functools.cache
@@ -3163,8 +3163,8 @@ def triton_kernels() -> dict[str, Any]:
         m, n, k, warps, stages = UP_TILES[back]
         tiles = zip((a, b, hidden if back else out, out), ([m, k], [n, k], [m, n], [m, n]), strict=True)
         blocks = [TensorDescriptor.from_tensor(cast(Tensor, x).contiguous(), tile) for x, tile in tiles]
-        grid = (math.ceil(len(a) / m) * math.ceil(len(b) / n),)
-        run_up[grid](*blocks, a.size(1), back, num_warps=warps, num_stages=stages)
+        programs = torch.cuda.get_device_properties(a.device).multi_processor_count if a.is_cuda else 2
+        run_up[(programs,)](*blocks, a.size(1), back, num_warps=warps, num_stages=stages)
         return out
 
     @torch.library.custom_op(
