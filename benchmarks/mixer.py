@@ -49,8 +49,9 @@ class CachedModel:
         if len(earlier):
             priming = tg.Block(earlier[:-1], earlier[1:, None])
             tilt.look_up(priming)
-            for context in mixer.tables:
-                mixer.consult(context, priming)
+            for source, length, table in mixer.contexts:
+                if table and source == "tokens":  # the others need the model's view of the text
+                    mixer.consult((source, length, table), priming)
         block, own = tg.Block(tokens[:-1], self.split.tokens[1:, None]), tg.as_doubles(self.own)
         facts = tilt.look_up(block)
         gains = tilt.replay(block, facts, self.log_probs(facts["queries"]), own)

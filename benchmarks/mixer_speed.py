@@ -17,7 +17,6 @@ from torch import Tensor
 import train_gpt as tg
 
 VOCAB, OBSERVED_ROWS = 8192, 1536  # as in one TTT batch at full size
-PARTS = {"read_tables": "tables", "gains": "features_and_network", "learn": "learning"}
 
 
 def made_up_observations(targets: np.ndarray, device: torch.device) -> list[Tensor]:
@@ -50,12 +49,12 @@ def replay_seconds(tokens: np.ndarray, device: torch.device) -> tuple[Counter[st
 
         return run
 
-    for method, part in PARTS.items():
-        setattr(mixer, method, timed(part, getattr(mixer, method)))
+    mixer.read_tables, mixer.gains = timed("tables", mixer.read_tables), timed("features_and_network", mixer.gains)
+    mixer.network.learn = timed("learning", mixer.network.learn)
     nats = timed("total", scorers.replay)(block, scorers.look_up(block), observed)
     assert np.isfinite(nats["mixer"]).all()
-    seconds["other"] = seconds["total"] - sum(seconds[part] for part in PARTS.values())
-    return seconds, mixer.steps
+    seconds["other"] = 2 * seconds["total"] - seconds.total()
+    return seconds, mixer.network.steps
 
 
 def observe_seconds(device: torch.device) -> float:

@@ -1,5 +1,6 @@
 """The mixer on made-up model distributions: it is causal, normalised and safe, and it learns."""
 
+import itertools
 import math
 
 import numpy as np
@@ -17,7 +18,7 @@ both_scopes = pytest.mark.parametrize("scope", ["stream", "document"])
 def short_batches(monkeypatch):
     """So that a few hundred tokens meet many steps, and batches of the first size, growing, and of the last."""
     for name, value in {"FIRST_BATCH": 8, "GROWTH": 8, "LAST_BATCH": 24}.items():
-        monkeypatch.setattr(tg.Mixer, name, value)
+        monkeypatch.setattr(tg.MixerNetwork, name, value)
 
 
 def make_scorers(capacity, scope="stream"):
@@ -85,7 +86,7 @@ def test_blocks_of_any_size_give_the_same_losses(scope, size, monkeypatch):
 
 def test_it_starts_as_the_model_and_then_learns():
     found = gains(*phrases(1500))
-    assert not found[: tg.Mixer.FIRST_BATCH].any()
+    assert not found[: tg.MixerNetwork.FIRST_BATCH].any()
     assert found[:50].mean() < 1 and found[-300:].mean() > 3  # of about 4.2 nats, where the text holds 0.4
 
 
@@ -119,7 +120,7 @@ def test_document_scope_carries_nothing_from_one_document_to_the_next():
     tokens, log_p = phrases(600)
     together, starts = gains(tokens, log_p, "document"), np.flatnonzero(tokens == tg.BOS)
     assert len(starts) > 5 and together.sum() > 50
-    for begin, end in zip(starts, starts[1:], strict=False):
+    for begin, end in itertools.pairwise(starts):
         alone = gains(tokens[begin : end + 1], log_p[begin:end], "document")
         np.testing.assert_allclose(alone, together[begin:end], atol=1e-5)
 
