@@ -46,7 +46,7 @@ class CachedModel:
         tokens = np.concatenate([earlier[:-1], self.split.tokens])
         tilt, mixer = (kind(setup(scope, len(tokens) - 1)) for kind in (tg.Tilt, tg.Mixer))
         assert isinstance(mixer, tg.Mixer)
-        if len(earlier):
+        if len(earlier) > 1:
             priming = tg.Block(earlier[:-1], earlier[1:, None])
             tilt.look_up(priming)
             for source, length, table in mixer.contexts:
