@@ -249,7 +249,7 @@ class ScoreSettings:
     scorer: str = setting(
         "auto",
         "Headline scorer; auto is the last one enabled",
-        choices=("auto", "control", "tilt", "hedge", "cache", "ppm"),
+        choices=("auto", "control", "tilt", "hedge", "cache", "ppm", "mixer"),
     )
     eval_seq_len: int = setting(2560, "Without TTT, documents are cut every N tokens", low=1, high=MAX_CONTEXT)
     eval_stride: int = setting(0, "Without TTT, slide the window by N tokens instead of cutting; 0 is off")
@@ -300,6 +300,10 @@ class ScoreSettings:
     ppm_lambda_hi: float = setting(0.9, "The model's weight otherwise", high=1)
     ppm_learnt_weight: bool = setting(True, "Learn how much of PPM's weight to use, down to none")
     ppm_subset_tokens: int = setting(0, "PPM scores only the first N targets, and is never the headline; 0 is all")
+    mixer_enabled: bool = setting(True, "Also total the scorer mixer")
+    ngram_scope: str = setting(
+        "stream", "What the mixer remembers: all the text so far, or one document", choices=("stream", "document")
+    )
 
     @property
     def scorers(self) -> tuple[str, ...]:
@@ -331,6 +335,7 @@ SCORER_SWITCHES = {
     "hedge": "ngram_tilt_enabled",
     "cache": "ngram_cache",
     "ppm": "ppm_enabled",
+    "mixer": "mixer_enabled",
 }
 
 
@@ -357,17 +362,17 @@ DECLARED: dict[str, Any] = {f.name.upper(): f for group in GROUPS.values() for f
 
 PRESETS = {
     "record": "",
-    "pr2050": "QK_GAIN_INIT=5 MATRIX_LR=0.026",
+    "pr2050": "QK_GAIN_INIT=5 MATRIX_LR=0.026 MIXER_ENABLED=0",
     "pr1854": """
         QK_GAIN_INIT=5 MATRIX_LR=0.026 BETA2=0.95 WARMDOWN_FRAC=0.75 SPARSE_ATTN_GATE_SCALE=1 MLP_CLIP_SIGMAS=12
         EMBED_CLIP_SIGMAS=15 EVAL_SEQ_LEN=2048 TTT_EVAL_SEQ_LEN=2048 TTT_LORA_RANK=96 TTT_LORA_LR=1e-4 TTT_BETA2=0.999
         TTT_WEIGHT_DECAY=1 TTT_Q_LORA=1 TTT_V_LORA=1 PHASED_TTT_PREFIX_DOCS=2000 TTT_WARM_START_A=1
-        NGRAM_TILT_ENABLED=0 PPM_ENABLED=1 PPM_LEARNT_WEIGHT=0""",
+        NGRAM_TILT_ENABLED=0 PPM_ENABLED=1 PPM_LEARNT_WEIGHT=0 MIXER_ENABLED=0""",
     "pr909": """
         MLP_MULT=3 NUM_LOOPS=0 PARALLEL_START_LAYER=0 QK_GAIN_INIT=1.5 SPARSE_ATTN_GATE_ENABLED=0 GATED_ATTENTION=1
         VE_DIM=64 MATRIX_LR=0.025 SCALAR_LR=0.025 TIED_EMBED_LR=0.035 MUON_MOMENTUM=0.99 MUON_WD=0.04 EMBED_WD=0.04
         ADAM_WD=0.04 BETA2=0.95 EMA_DECAY=0.997 LQER_ENABLED=0 TTT_ENABLED=0 EVAL_SEQ_LEN=2048 EVAL_STRIDE=64
-        NGRAM_TILT_ENABLED=0 NGRAM_CACHE=1 NGRAM_LEARNT_WEIGHT=0 HEDGE_ENABLED=1""",
+        NGRAM_TILT_ENABLED=0 NGRAM_CACHE=1 NGRAM_LEARNT_WEIGHT=0 HEDGE_ENABLED=1 MIXER_ENABLED=0""",
     "demo": """
         NUM_LAYERS=6 MODEL_DIM=128 NUM_HEADS=2 NUM_KV_HEADS=1 LOOP_START=2 LOOP_END=3 NUM_LOOPS=1
         PARALLEL_START_LAYER=5 QK_GAIN_INIT=2 MAX_WALLCLOCK_SECONDS=90 TRAIN_BATCH_TOKENS=4096 MICRO_BATCHES=4
@@ -388,8 +393,8 @@ FIXED = {
     **dict.fromkeys(("BIGRAM_VOCAB_SIZE", "GRADQUANT_ENABLED", "TTT_BETA1"), False),
 }
 # Stored files that lack a setting were made before it existed, when the entry behaved as these values say.
-BEFORE_DECLARED = {"TTT_CHUNK_GROWTH": 0.0}
-OUR_PREFIXES = ("TTT_", "PHASED_TTT_", "MUON_", "GPTQ_", "LQER_", "NGRAM_", "PPM_", "WARMDOWN_")
+BEFORE_DECLARED = {"MIXER_ENABLED": False, "TTT_CHUNK_GROWTH": 0.0}
+OUR_PREFIXES = ("TTT_", "PHASED_TTT_", "MUON_", "GPTQ_", "LQER_", "NGRAM_", "PPM_", "MIXER_", "WARMDOWN_")
 OTHER_PROGRAMS_VARIABLES = ("NUM_THREADS", "MEMORY_MB", "SPEED", "RESET")  # close to ours in spelling only
 TRUTH = {
     **dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True),
@@ -2246,7 +2251,7 @@ def walk_counts(
                 counts[i, a] = known["top_count"]
             elif known["distinct"] > 1:  # most contexts have one follower, and never touch the pairs
                 counts[i, a] = pairs[find_slot(pairs, extend_key(stem, targets[i, a]))]["count"]
-        if advance:
+        if advance and targets[i, 0] >= 0:  # a negative target is not to be counted
             token, count = targets[i, 0], counts[i, 0] + 1
             known["key"], known["last_at"], known["latest_count"] = keys[i], begin + i, count
             known["run"] = min(known["run"] + 1, 65535) if token == known["latest"] else 1
@@ -2619,6 +2624,187 @@ class PPM(Scorer):
         return {"ppm": self.scales.mix(gains, block) if score.ppm_learnt_weight else gains[..., 0]}
 
 
+@numba.njit(nogil=True)
+def trailing_means(values: np.ndarray, means: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    """[n, rates, columns]: moving averages of the rows before each row. `means` moves on in place."""
+    before = np.empty((len(values), *means.shape), np.float32)
+    for i in range(len(values)):
+        for r in range(len(rates)):
+            for c in range(values.shape[1]):
+                before[i, r, c] = means[r, c]
+                means[r, c] += rates[r] * (values[i, c] - means[r, c])
+    return before
+
+
+class Evidence(NamedTuple):
+    """What the mixer knows of n positions before their targets, for K choices and C contexts."""
+
+    ids: Tensor  # [n, 1 + K]: the last token, then the choices
+    model: Tensor  # [n, K + 2]: ln p of each choice and of the rest, then the entropy
+    in_document: Tensor  # [n]
+    lately: Tensor  # [n, rates, 2 + C]: moving averages of the model's surprise and of each context's hits
+    facts: Tensor  # [n, 5, C]: seen, distinct, top_count, run, age
+    counts: Tensor  # [n, K, C]: how often each choice had followed
+
+    @property
+    def left(self) -> Tensor:
+        """[n, C]: how often a token of the rest had followed."""
+        return self.facts[:, 0] - self.counts.sum(1, dtype=torch.int32)
+
+    def excess(self) -> Tensor:
+        """[n, K, C]: by how many nats a choice's count exceeds what the model expects."""
+        return self.counts.log1p() - (self.model[:, :-2, None].exp() * self.facts[:, :1]).log1p()
+
+    def features(self) -> tuple[Tensor, Tensor]:
+        """Of each position [n, 8C + 4 + lately] and each choice [n, K, 2C + 2], all of a size near 1."""
+        (seen, distinct, top, run, age), left = self.facts.float().unbind(1), self.left.float()
+        log_p, log_rest, entropy = self.model[:, :-2, None].clamp_min(-20), self.model[:, -2:-1], self.model[:, -1:]
+        position = [seen.sign(), 0.3 * seen.log1p(), 0.5 * run.log1p(), seen.sign() * (1.5 - age.log1p() / 10)]
+        position += [count / (seen + 0.5) for count in (left, distinct, top)]
+        position += [left.log1p() - (log_rest.exp() * seen).log1p(), self.lately.flatten(1)]
+        position += [entropy / 2, log_rest / 2, log_p[:, 0], self.in_document[:, None].log1p() / 2]
+        choices = [0.4 * self.counts.log1p(), self.excess(), log_p / 2, 2 * log_p.exp()]
+        return torch.cat(position, 1), torch.cat(choices, 2)
+
+
+class MixerNetwork(nn.Module):
+    """Shifts the logits of the mixer's parts. It learns in batches that depend on the position in the stream alone."""
+
+    WIDE, NARROW, TOKEN_ROWS, RATE, BETAS = 64, 32, 8192, 0.012, (0.5, 0.999)
+    FIRST_BATCH, LAST_BATCH, GROWTH = 256, 32768, 384  # in between, a batch is 1 / GROWTH of the positions before it
+
+    def __init__(self, contexts: int, memories: int, device: torch.device) -> None:
+        super().__init__()
+        wide, narrow, sizes = self.WIDE, self.NARROW, (8 * contexts + 4 + memories, 2 * contexts + 2)
+        self.position, self.choice = nn.Linear(sizes[0], wide), nn.Linear(sizes[1], narrow)
+        self.spread, self.pool = nn.Linear(wide, narrow), nn.Linear(wide + narrow, wide)
+        self.boost, self.gates = nn.Linear(narrow, 1), nn.Linear(wide, 1 + contexts)
+        self.last, self.guess, self.token = (nn.Embedding(self.TOKEN_ROWS, size) for size in (wide, wide, narrow))
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+        generator = torch.Generator().manual_seed(0)
+        for layer in (self.position, self.choice, self.spread, self.pool):
+            nn.init.normal_(layer.weight, std=layer.in_features**-0.5, generator=generator)
+        self.optimizer = torch.optim.Adam(self.to(device).parameters(), betas=self.BETAS, fused=True)
+        self.centres, self.sums = ([torch.zeros(size, device=device) for size in sizes] for _ in range(2))
+        self.steps, self.learnt, self.batch, self.due = 0, 0, self.FIRST_BATCH, self.FIRST_BATCH
+
+    def forward(self, evidence: Evidence) -> Tensor:
+        """[n, K + 1 + C]"""
+        (position, choices), rows = evidence.features(), evidence.ids % self.TOKEN_ROWS
+        if torch.is_grad_enabled():  # features are centred on the means of earlier batches
+            self.sums[0] += position.sum(0)
+            self.sums[1] += choices.sum(0).mean(0)
+        state = F.silu(self.position(position - self.centres[0]) + self.last(rows[:, 0]) + self.guess(rows[:, 1]))
+        each = F.silu(self.choice(choices - self.centres[1]) + self.token(rows[:, 1:]) + self.spread(state)[:, None])
+        state = state + F.silu(self.pool(torch.cat([state, each.mean(1)], 1)))
+        shifts = torch.cat([self.boost(each)[..., 0], 2 * self.gates(state)], 1)
+        return shifts.nan_to_num().clamp(-30, 30)  # whatever the weights have become, p' is a distribution
+
+    def learn(self, gains: Tensor) -> None:
+        """From at most the `due` positions that complete the batch."""
+        (-gains.sum() / self.batch).backward()
+        self.learnt, self.due = self.learnt + len(gains), self.due - len(gains)
+        if not self.due:
+            self.optimizer.param_groups[0]["lr"] = self.RATE * (1 + self.steps / 20) ** -0.5
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.steps += 1
+            for centre, total in zip(self.centres, self.sums, strict=True):
+                centre.lerp_(total / self.batch, max(0.02, 1 / self.steps))
+                total.zero_()
+            self.batch = self.due = min(max(self.FIRST_BATCH, self.learnt // self.GROWTH), self.LAST_BATCH)
+
+
+class Mixer(Scorer):
+    """p' is a softmax over parts that are each a distribution: each of the model's K likeliest tokens (its choices),
+    the model on the other tokens (the rest), and each context's counts of the rest.
+    """
+
+    # A context is the last so many tokens; or the model's first choice; or none, counting only the surprising targets.
+    IN_DOCUMENT = ("tokens", 0), ("tokens", 1), ("tokens", 2), ("tokens", 4), ("guess", 1), ("surprises", 0)
+    IN_STREAM = *(("tokens", length) for length in (0, 1, 2, 3, 5, 12)), ("guess", 1)
+    CHOICES, SURPRISE_NATS, GATE, SCALES, MEMORY_RATES = 8, 8.0, -5.0, np.array([0, 0.3, 1]), np.array([1, 0.1, 0.01])
+    FIXED = (0, 0.12, 0.28, 0.63, 0.05, -0.09), (-2.1, 0.5, 1, 2.6, 0.1, -0.5)  # document scope's boosts and gates
+
+    def __init__(self, setup: ScorerSetup) -> None:
+        stream = setup.score.ngram_scope == "stream"
+        self.contexts: list[tuple[str, int, Counts | None]] = [(*context, None) for context in self.IN_DOCUMENT]
+        self.contexts += [(*context, Counts(setup.capacity)) for context in self.IN_STREAM if stream]
+        self.guesses, self.surprises = np.zeros(setup.capacity, np.uint16), np.zeros(setup.capacity, np.int32)
+        self.memory, self.hedge = np.zeros((len(self.MEMORY_RATES), 2 + len(self.contexts))), Hedge(len(self.SCALES))
+        self.network = MixerNetwork(len(self.contexts), self.memory.size, setup.device) if stream else None
+
+    def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
+        """The choices, and then Evidence.model."""
+        (best, choices), probs = log_probs.topk(self.CHOICES), log_probs.exp()
+        entropy = -(probs * log_probs).sum(1, keepdim=True)
+        rest = probs.scatter_(1, choices, 0).sum(1, keepdim=True).clamp_min(1e-37)  # 1 - sum would cancel
+        return torch.cat([choices, best, rest.log(), entropy], 1)
+
+    def consult(self, context: tuple[str, int, Counts | None], block: Block) -> np.ndarray:
+        """[n, 5 + alternatives]: Evidence.facts of one context, and how often each alternative had followed it."""
+        kind, length, table = context
+        past = 0 if table else int(block.in_document()[0])
+        tokens, start, end = block.tokens, block.begin - past, len(block.tokens)
+        keys = ngram_keys(self.guesses[:end] if kind == "guess" else tokens, start, length) | np.uint64(1)
+        followers = np.append(tokens[start + 1 :], block.targets[-1, 0])
+        taught = self.surprises[start:end] if kind == "surprises" else followers
+        if not table:  # a small new one, which first catches up with the open document
+            tokens, table = tokens[start:], Counts(end - start)
+            keys += np.cumsum(tokens == BOS, dtype=np.uint64) * HASH_MULTIPLIER
+            keys[distances_from_bos(tokens, 0) < length] = 0
+            table.walk(keys[:past], Block(tokens[:past], taught[:past, None]))
+        asked = Block(tokens, np.column_stack([taught[past:], block.targets]), block.advance)
+        known, counts = table.walk(keys[past:], asked)
+        age = np.arange(asked.begin, len(tokens), dtype=np.int32) - known["last_at"]
+        return np.column_stack([known["seen"], known["distinct"], known["top_count"], known["run"], age, counts[:, 1:]])
+
+    def read_tables(self, block: Block, observed: Tensor, own: np.ndarray) -> tuple[Evidence, Tensor]:
+        """Also the targets' counts [n, A, C]. The tables wait until now, since they are asked about the choices."""
+        k, here = self.CHOICES, slice(block.begin, len(block.tokens))
+        choices, entropy = observed[:, :k].int().cpu().numpy(), as_doubles(observed[:, -1])
+        asked = block._replace(targets=np.concatenate([block.targets, choices], 1, dtype=np.int32))
+        self.guesses[here] = choices[:, 0]
+        self.surprises[here] = np.where(own[:, 0] < -self.SURPRISE_NATS, asked.targets[:, 0], -1)
+        found = list(in_threads(lambda context: self.consult(context, asked), self.contexts, block))
+        outcomes = np.stack([(own[:, 0] + entropy) / 2, own[:, 0] / 3, *(rows[:, 5] > 0 for rows in found)])
+        lately = trailing_means(outcomes.T, self.memory if block.advance else self.memory.copy(), self.MEMORY_RATES)
+        arrays = np.column_stack([block.tokens[here], choices]), block.in_document(), lately, *found
+        ids, in_document, recent, *each = (torch.from_numpy(array).to(observed.device) for array in arrays)
+        facts, targets, counts = torch.stack(each, 2).split([5, own.shape[1], k], 1)
+        return Evidence(ids, observed[:, k:].float(), in_document, recent, facts, counts), targets
+
+    def gains(self, evidence: Evidence, targets: Tensor, counts: Tensor, own: Tensor) -> Tensor:
+        log_rest, left = evidence.model[:, -2:-1], evidence.left
+        if self.network:
+            shifts = self.network(evidence)
+        else:
+            boosts, gates = own.new_tensor(self.FIXED)
+            shifts = torch.cat([evidence.excess() @ boosts, F.pad(gates, (1, 0)).expand(len(own), -1)], 1)
+        priors = torch.cat([evidence.model[:, :-1], self.GATE + (left / (evidence.facts[:, 0] + 0.5)).log()], 1)
+        weights = (priors + shifts).double().softmax(1)[:, None].split([self.CHOICES, 1, len(self.contexts)], 2)
+        # Only now the targets [n, A], which pick a probability from each part.
+        chosen = targets[..., None] == evidence.ids[:, None, 1:]
+        of_model = weights[1][..., 0] * (own.double() - log_rest).exp()
+        of_counts = (weights[2] / left.clamp_min(1)[:, None] * counts).sum(2)
+        return torch.where(chosen.any(2), (weights[0] * chosen).sum(2), of_model + of_counts).log() - own
+
+    def replay(self, block: Block, facts: Facts, observed: Tensor, own: np.ndarray) -> dict[str, np.ndarray]:
+        (evidence, counts), network = self.read_tables(block, observed, own), self.network
+        targets, log_p = counts.new_tensor(block.targets.astype(np.int32)), evidence.model.new_tensor(own)
+        rows, parts = slice(0, 0), []
+        while rows.stop < len(own):  # a piece ends where its batch does, however the stream was cut into blocks
+            rows = slice(rows.stop, rows.stop + (network.due if network else len(own)))
+            with torch.set_grad_enabled(block.advance):
+                gains = self.gains(Evidence(*(x[rows] for x in evidence)), targets[rows], counts[rows], log_p[rows])
+                parts.append(gains.detach() * (not network or network.steps > 0))  # untaught, it is the model
+                if network and block.advance:
+                    network.learn(gains)
+        diluted = np.log1p(np.expm1(as_doubles(torch.cat(parts)).clip(-30))[..., None] * self.SCALES)
+        return {"mixer": self.hedge.mix(diluted, block, None if network else block.in_document())}
+
+
 def padded(rows: Sequence[Any], filler: int) -> np.ndarray:
     width = max(1, *map(len, rows))
     return np.array([[*row] + [filler] * (width - len(row)) for row in rows], np.int32)
@@ -2632,7 +2818,7 @@ class Scorers:
     """All the enabled scorers of one stream. Evaluation, audit and proof each go through these three stages."""
 
     def __init__(self, setup: ScorerSetup) -> None:
-        kinds = {"tilt": Tilt, "cache": Cache, "ppm": PPM}
+        kinds = {"tilt": Tilt, "cache": Cache, "ppm": PPM, "mixer": Mixer}
         self.by_name: dict[str, Any] = {name: kinds[name](setup) for name in setup.score.scorers if name in kinds}
 
     def look_up(self, block: Block) -> list[Facts]:
