@@ -8,6 +8,9 @@ from collections.abc import Sequence
 COMMANDS = {
     "sweep": "Run every combination of settings and seeds, and tabulate the scores",
     "compare": "Test whether one set of runs, or one scorer, beats another",
+    "prove": "Compress validation text with a run, and decode it in another process",
+    "decode": "Decode a file that golf prove wrote",
+    "audit": "Probe the code that scored a run for the faults behind phantom scores",
     "record": "Write the contest's folder for a set of runs",
     "plot": "Draw loss curves, the BPB by stage, and where the bytes go",
 }

@@ -3,6 +3,13 @@
 import re
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Verdict(NamedTuple):
+    name: str
+    passed: bool
+    detail: str
 
 
 def spread(values: Sequence[float | None], digits: int = 5) -> str:
@@ -19,6 +26,11 @@ def text_table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def verdict_table(verdicts: Sequence[Verdict]) -> str:
+    rows = [(name, "passed" if passed else "FAILED", detail) for name, passed, detail in verdicts]
+    return text_table([("check", "result", "detail"), *rows])
 
 
 def markdown_text(text: object) -> str:

@@ -1,0 +1,39 @@
+"""Decode a file that golf prove wrote, with no data and no result.json. The script is executed."""
+
+import argparse
+from pathlib import Path
+
+import sentencepiece
+
+import train_gpt as tg
+from golf.coded import Coded, decode
+from golf.loaded import Entry
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("coded", metavar="FILE", type=Path, help="the coded file")
+    parser.add_argument("--model", metavar="FILE", type=Path, help="default: model.golf beside the coded file")
+    parser.add_argument("--script", metavar="FILE", type=Path, help="default: train_gpt.packed.py beside it")
+    parser.add_argument("--tokenizer", metavar="FILE", type=Path, help="default: tokenizer.model beside it")
+    parser.add_argument("--out", metavar="FILE", type=Path, required=True, help="gets the tokens, as uint16")
+
+
+def run(args: argparse.Namespace) -> int:
+    coded = Coded.from_bytes(args.coded.read_bytes(), str(args.coded))
+    if args.out.exists() or not args.out.parent.is_dir():
+        raise tg.UserError(f"--out {args.out} must be a new file in a folder that exists.")
+
+    def needed(what: str, default: str) -> bytes:
+        path = getattr(args, what) or args.coded.with_name(default)
+        if not path.is_file() or tg.sha256(content := path.read_bytes()) != coded.needs[what]:
+            raise tg.UserError(f"{path} is not the {what} that {args.coded} was coded with. Name that with --{what}.")
+        return content
+
+    code, artifact, spellings = needed("script", "train_gpt.packed.py"), needed("model", "model.golf"), []
+    if coded.needs["tokenizer"]:
+        tokenizer = sentencepiece.SentencePieceProcessor(model_proto=needed("tokenizer", "tokenizer.model"))
+        spellings = tg.Dataset(Path(), {}, tokenizer, None).spellings()
+    tokens = decode(Entry(code, artifact, coded.settings, spellings), coded)
+    tg.write_whole(args.out, tokens.astype("<u2").tobytes())
+    print(f"Decoded {coded.tokens:,} tokens after the first BOS from {len(coded.payload):,} bytes into {args.out}.")
+    return 0

@@ -1,0 +1,74 @@
+"""Small runs for the proof and the audit, and copies of them with faults planted."""
+
+import json
+import shutil
+
+import numba
+from support import SCRIPT, checked_job
+
+import train_gpt as tg
+from golf import cli
+from golf.loaded import load_script
+
+TINY = {"NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 1, "MODEL_DIM": 16, "VE_DIM": 8, "VE_LAYERS": 1}
+SCORING = {"TTT_CHUNK_SIZE": 24, "TTT_EVAL_SEQ_LEN": 64, "EVAL_SEQ_LEN": 64, "TTT_LORA_LR": 0.01, "TOKEN_ORDER": 3}
+ALL_SCORERS = dict.fromkeys(map(str.upper, tg.SCORER_SWITCHES.values()), 1) | {"WITHIN_BOOST": 0.75, "WORD_BOOST": 0.75}
+ONLY_TILT = dict.fromkeys(map(str.upper, tg.SCORER_SWITCHES.values()), 0) | {"NGRAM_TILT_ENABLED": 1}
+PHASED = {"PHASED_TTT_PREFIX_DOCS": 2, "PHASED_TTT_NUM_PHASES": 2, "TTT_WARM_START_A": 1}
+
+
+def with_compiled_loops(code):
+    """Load a script, and lend it the installed one's numba loops, which take seconds to compile for each module."""
+    loops = {name: value for name, value in vars(tg).items() if isinstance(value, numba.core.dispatcher.Dispatcher)}
+    vars(load_script(code)).update(loops, TokenTrie=tg.TokenTrie)
+
+
+def tiny_run(folder, data):
+    """A trained run of a model with two layers."""
+    tg.run_job(checked_job(folder, DATA_PATH=data, **TINY | SCORING | ONLY_TILT, ITERATIONS=30))
+    with_compiled_loops((folder / "train_gpt.packed.py").read_bytes())
+    return folder
+
+
+def rescored(run, folder, **variables):
+    """A run whose settings are not those of its artifact."""
+    data = json.loads((run / "result.json").read_text())["settings"]["DATA_PATH"]
+    tg.run_job(checked_job(folder, DATA_PATH=data, EVAL_ARTIFACT=run / "model.golf", **SCORING | variables))
+    return folder
+
+
+def edited(run, folder, change=lambda result: None):
+    result = json.loads((shutil.copytree(run, folder) / "result.json").read_text())
+    change(result)
+    (folder / "result.json").write_text(json.dumps(result))
+    return folder
+
+
+def with_fault(run, folder, right, wrong):
+    """A copy of the run whose counted script has `wrong` in the place of `right`."""
+    source = SCRIPT.read_text(encoding="utf-8")
+    assert source.count(right) == 1, "the script has changed: plant this fault anew"
+    code = source.replace(right, wrong).encode()
+    counted = {"code_sha256": tg.sha256(code), "artifact_bytes": len(code) + (run / "model.golf").stat().st_size}
+    (edited(run, folder, lambda result: result.update(counted)) / "train_gpt.packed.py").write_bytes(code)
+    with_compiled_loops(code)
+    return folder
+
+
+def golf(capsys, *words, status=0):
+    capsys.readouterr()
+    found, printed = cli.main(list(map(str, words))), "".join(capsys.readouterr())
+    assert found == status, printed
+    return printed
+
+
+# Faults as (right, wrong). The first is inside the evaluation loop: it adapts to a chunk, and then scores it.
+PREDICT = "log_probs = self.predict(record.tokens[at], end - begin)"
+ADAPTS_FIRST = (
+    PREDICT,
+    f"""{PREDICT}
+                if self.adapters and learners:
+                    self.adapters.learn(log_probs, record.tokens[at[:learners, new] + 1])
+                    {PREDICT}""",
+)
+NO_NORMALISER = ("* boosts - log_normalizer", "* boosts")

@@ -1,0 +1,155 @@
+"""golf prove and golf decode: a real file, decoded by a real process, and refused when anything differs."""
+
+import dataclasses
+import itertools
+import re
+import shutil
+import subprocess
+import types
+
+import numpy as np
+import pytest
+from proof_support import (
+    ADAPTS_FIRST,
+    ALL_SCORERS,
+    NO_NORMALISER,
+    PHASED,
+    edited,
+    golf,
+    rescored,
+    tiny_run,
+    with_fault,
+)
+from support import ROOT
+
+import train_gpt as tg
+from golf import cli, coded, prove, stepwise
+from golf.tables import Verdict
+
+MODES = {
+    "plain": {"TTT_ENABLED": 0},
+    "sliding": {"TTT_ENABLED": 0, "EVAL_STRIDE": 20},
+    "growing": {"TTT_CHUNK_SIZE": 8, "TTT_CHUNK_GROWTH": 0.5, "TTT_Q_LORA": 1, "TTT_V_LORA": 1},
+    "phased": PHASED,
+}
+OTHER_SCORERS = [name for name in tg.SCORER_SWITCHES if name != "hedge"]
+
+
+@pytest.fixture(scope="module")
+def run(data, tmp_path_factory):
+    return tiny_run(tmp_path_factory.mktemp("prove") / "run", data)
+
+
+@pytest.fixture
+def decodes_here(monkeypatch):
+    """The decoder's command, in its own folder but in this process, which saves starting one."""
+
+    def run_command(command, cwd, **_):
+        with monkeypatch.context() as inside:
+            inside.chdir(cwd)
+            return subprocess.CompletedProcess(command, cli.main(command[3:]))
+
+    monkeypatch.setattr(prove, "subprocess", types.SimpleNamespace(run=run_command, DEVNULL=None))
+
+
+@pytest.fixture(scope="module")
+def kit(run, data, tmp_path_factory):
+    """A folder with all that a decoder is given."""
+    folder = tmp_path_factory.mktemp("kit")
+    for path in (run / "model.golf", run / "train_gpt.packed.py", data / "tokenizer.model"):
+        shutil.copy(path, folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(prove, "decoded_apart", lambda *_: Verdict("decoded", True, "left to the tests"))
+        assert cli.main(["prove", str(run), "--tokens", "40", "--out", str(folder / "proof.bin")]) == 0
+    return folder
+
+
+def failed(printed):
+    return set(re.findall(r"^(\w+) +FAILED", printed, re.MULTILINE))
+
+
+def positions_acted(printed):
+    return int(re.search(r"differed from control at (\d+) positions", printed)[1])
+
+
+def test_another_process_decodes_the_headline_scorers_file(run, capsys):
+    printed = golf(capsys, "prove", run, "--tokens", 400)
+    file = coded.Coded.from_bytes((run / "proof.bin").read_bytes(), "")
+    claimed = float(re.search(r"claimed ([\d,.]+),", printed)[1].replace(",", ""))
+    assert (file.scorer, file.tokens) == ("hedge", 400) and positions_acted(printed) >= 50
+    assert claimed - 8 < 8 * len(file.payload) <= claimed + 0.02 * 400 + 64 and "recorded  passed" in printed
+
+
+@pytest.mark.parametrize(("scorer", "mode"), list(zip(OTHER_SCORERS, itertools.cycle(MODES))))
+def test_every_scorer_and_mode_is_a_code(run, tmp_path, capsys, decodes_here, scorer, mode):
+    again = rescored(run, tmp_path / "again", **ALL_SCORERS, **MODES[mode], VAL_TOKENS=360)
+    printed = golf(capsys, "prove", again, "--scorer", scorer)
+    assert "360 tokens" in printed and positions_acted(printed) >= 50 and "recorded  passed" in printed
+
+
+def test_a_phase_is_followed_exactly(run, tmp_path, capsys, decodes_here, monkeypatch):
+    again = rescored(run, tmp_path / "again", **PHASED, VAL_DOCS=3)
+    golf(capsys, "prove", again, "--scorer", "control")
+    opened = stepwise.StepwiseModel.open_document
+
+    def without_phases(self, tokens):
+        self.evaluator.phase_ends = []
+        opened(self, tokens)
+
+    monkeypatch.setattr(stepwise.StepwiseModel, "open_document", without_phases)
+    assert "batched" in failed(golf(capsys, "prove", again, "--scorer", "control", status=1))
+
+
+@pytest.mark.parametrize(("fault", "check"), [(ADAPTS_FIRST, "batched"), (NO_NORMALISER, "length")])
+def test_a_phantom_score_is_no_code_length(run, tmp_path, capsys, decodes_here, fault, check):
+    printed = golf(capsys, "prove", with_fault(run, tmp_path / "faulty", *fault), "--tokens", 250, status=1)
+    assert check in failed(printed) and "decoded" not in failed(printed)
+
+
+def test_decode_gives_the_validation_tokens(kit, data, tmp_path, capsys):
+    golf(capsys, "decode", kit / "proof.bin", "--out", tmp_path / "tokens")
+    assert np.array_equal(np.fromfile(tmp_path / "tokens", "<u2"), tg.read_shard(data / "fineweb_val_000000.bin")[:41])
+    assert "new file" in golf(capsys, "decode", kit / "proof.bin", "--out", tmp_path / "tokens", status=2)
+
+
+def test_any_damage_to_the_file_is_refused(kit):
+    content = (kit / "proof.bin").read_bytes()
+    flipped = [content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :] for at in range(len(content))]
+    for damaged in (*flipped, *(content[:size] for size in range(len(content))), content + b"\0"):
+        with pytest.raises(tg.UserError, match=r"damaged|not a coded file"):
+            coded.Coded.from_bytes(damaged, "proof.bin")
+
+
+@pytest.mark.parametrize(
+    ("option", "name"), [("model", "model.golf"), ("tokenizer", "tokenizer.model"), ("script", "")]
+)
+def test_other_files_are_refused(kit, tmp_path, capsys, option, name):
+    other = ROOT / "tests" / "format1" / name if name else ROOT / "train_gpt.py"
+    printed = golf(capsys, "decode", kit / "proof.bin", f"--{option}", other, "--out", tmp_path / "tokens", status=2)
+    assert f"is not the {option}" in printed and not (tmp_path / "tokens").exists()
+
+
+@pytest.mark.parametrize("difference", ["rounding", "payload", "device"])
+def test_a_decoder_that_computes_otherwise_writes_nothing(kit, tmp_path, capsys, monkeypatch, difference):
+    path = shutil.copytree(kit, tmp_path / "kit") / "proof.bin"
+    file, after = coded.Coded.from_bytes(path.read_bytes(), ""), stepwise.StepwiseModel.after
+    if difference == "rounding":
+        monkeypatch.setattr(stepwise.StepwiseModel, "after", lambda *arguments: after(*arguments) * (1 + 1e-6))
+    elif difference == "payload":  # with a checksum to match
+        file = dataclasses.replace(file, payload=b"\xff" * len(file.payload))
+    else:
+        file = dataclasses.replace(file, arithmetic=file.arithmetic | {"device": "other"})
+    path.write_bytes(file.to_bytes())
+    assert "not the encoder's" in golf(capsys, "decode", path, "--out", tmp_path / "tokens", status=1)
+    assert not (tmp_path / "tokens").exists()
+
+
+def test_mistakes_are_named_before_any_work(run, data, tmp_path, capsys):
+    assert "EVAL_ARTIFACT=" in golf(capsys, "prove", ROOT / "tests" / "format1", status=2)
+    assert "Use one of: control, tilt" in golf(capsys, "prove", run, "--scorer", "best", status=2)
+    assert "not a coded file" in golf(capsys, "prove", run, "--out", run / "model.golf", status=2)
+    assert "not the data" in golf(capsys, "prove", run, "--data", ROOT / "tests" / "format1", status=2)
+    moved = edited(run, tmp_path / "moved", lambda result: result["settings"].update(DATA_PATH="gone"))
+    assert "--data" in golf(capsys, "prove", moved, status=2)
+    (moved / "train_gpt.packed.py").write_text("raise SystemExit('executed')")
+    assert "not the file that result.json describes" in golf(capsys, "prove", moved, "--data", data, status=2)
