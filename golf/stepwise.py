@@ -29,7 +29,7 @@ class KeptAttention:
             return self.own(q, k, v, layout)
         self.kept = [torch.cat(pair, 2) for pair in zip(self.kept, new, strict=True)]
         grouped = q.reshape(1, k.size(2), -1, q.size(3))  # the heads of a group stand in for a sequence of queries
-        return F.scaled_dot_product_attention(grouped, *self.kept).reshape(q.shape)
+        return F.scaled_dot_product_attention(grouped, self.kept[0], self.kept[1]).reshape(q.shape)
 
 
 class KeptWindow:
@@ -50,6 +50,8 @@ class KeptWindow:
                 self.layers[-1].kernels = layer.kernels._replace(attention=KeptAttention(layer.kernels.attention))
             else:
                 x, shared = x[:, -1:], shared._make(part[:, -1:] if torch.is_tensor(part) else part for part in shared)
+                # What TTT_RECOMPUTE took from the script's own cache is among the first call's keys and values.
+                shared, taps = shared._replace(layout=shared.layout._replace(cached=0)), taps._replace(with_cached=None)
             return self.run_layer(self.layers[next(visits)], x, lane, shared, taps)
 
         self.evaluator.run_layer = run_layer

@@ -36,7 +36,7 @@ FAULTS = {
         "target_blind random_tokens",
         "normalised causal",
     ),
-    "attends to the future": (("is_causal=True, enable_gqa=True", "enable_gqa=True"), "causal", "normalised"),
+    "attends to the future": (("is_causal=mask is None", "is_causal=False"), "causal", "normalised"),
     "scores twice and hides it": (
         (KEEP, f"tally = record.times_scored.clone(); {KEEP}; record.times_scored = tally; {KEEP}"),
         "scored_once",
@@ -69,7 +69,7 @@ def subject_of(folder, data=None):
 
 
 def test_an_honest_run_passes_with_every_scorer_at_work(run, tmp_path, capsys):
-    again = rescored(run, tmp_path / "again", **ALL_SCORERS, **PHASED)
+    again = rescored(run, tmp_path / "again", **ALL_SCORERS, **PHASED, TTT_RECOMPUTE=5)
     printed = golf(capsys, "audit", again)
     assert contest.audit_faults(Run.open(again)) == []
     assert all(int(re.search(rf"\b{name} (\d+)", printed)[1]) >= 50 for name in tg.SCORER_SWITCHES)
@@ -157,3 +157,13 @@ def test_each_control_gains_and_is_caught(run, tmp_path, capsys):
 
 def test_a_run_of_the_earlier_release_is_told_how_to_catch_up(capsys):
     assert "EVAL_ARTIFACT=" in golf(capsys, "audit", ROOT / "tests" / "format1", status=2)
+
+
+def test_only_rounding_is_kept_from_the_scorers(run):
+    subject = subject_of(run)
+    text = probes.ProbeText(subject.entry(), subject.whole.tokens)
+    first = text.log_probs[:2]
+    given = first + first.new_tensor([[1e-4], [1e-2]])
+    passed_on = text.steadied(given, [0, 1])
+    assert passed_on[0].equal(first[0]) and passed_on[1].equal(given[1])
+    assert text.rounding == pytest.approx(1e-4, rel=0.05)

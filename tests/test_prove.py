@@ -29,7 +29,7 @@ from golf.tables import Verdict
 MODES = {
     "plain": {"TTT_ENABLED": 0},
     "sliding": {"TTT_ENABLED": 0, "EVAL_STRIDE": 20},
-    "growing": {"TTT_CHUNK_SIZE": 8, "TTT_CHUNK_GROWTH": 0.5, "TTT_Q_LORA": 1, "TTT_V_LORA": 1},
+    "growing": {"TTT_CHUNK_SIZE": 8, "TTT_CHUNK_GROWTH": 0.5, "TTT_Q_LORA": 1, "TTT_V_LORA": 1, "TTT_RECOMPUTE": 5},
     "phased": PHASED,
 }
 OTHER_SCORERS = [name for name in tg.SCORER_SWITCHES if name != "hedge"]
