@@ -2551,7 +2551,7 @@ def walk_ppm(state: tuple, trie: tuple, targets: np.ndarray, advance: bool, foun
             if fresh:
                 total, top = 0.0, 0
                 for other in range(256):
-                    top = max(top, np.float32(chances[other]).view(np.int32))  # as integers, the maximum is SIMD
+                    top = max(top, int(np.float32(chances[other]).view(np.int32)))  # as integers, the maximum is SIMD
                 for sibling in range(np.uint64(fork_starts[fork]), np.uint64(fork_starts[fork + 1])):
                     edge_chances[sibling] = chances[np.uint8(edge_bytes[sibling])]
                     total += edge_chances[sibling]
