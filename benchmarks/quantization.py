@@ -1,0 +1,95 @@
+"""What each quantiser loses on held-out text in the same really coded bytes, on distilgpt2 and on our own model."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from common import report
+from proxy import proxy_parser
+from quantization_subjects import Subject, distilgpt2, our_model
+
+import train_gpt as tg
+
+SUBJECTS = {"distilgpt2": distilgpt2, "ours": our_model}
+CURVE = (2.0, 1.4, 0.7, 0.5)  # steps, relative to the published ones
+
+
+def wide_grid(factor: float) -> tg.ExportSettings:
+    """int6's steps times the factor, with codes of 8 bits, so that outliers are not clipped."""
+    published = tg.ExportSettings()
+    return tg.ExportSettings(
+        matrix_bits=8,
+        embed_bits=8,
+        attn_clip_sigmas=factor * published.attn_clip_sigmas * 127 / 31,
+        mlp_clip_sigmas=factor * published.mlp_clip_sigmas * 127 / 31,
+        embed_clip_sigmas=factor * published.embed_clip_sigmas * 127 / 63,
+    )
+
+
+def loss_meter(subject: Subject, weights: int) -> Callable[[bytes], dict[str, float]]:
+    """From an artifact's bytes to its KL divergence from the unquantised model, in nats a token, and its BPB lost."""
+    reference = subject.predict(subject.checkpoint.weights)
+
+    def measure(artifact: bytes) -> dict[str, float]:
+        decoded, kl, nats = tg.dequantize(tg.unpack_body(artifact[tg.ARTIFACT_HEAD.size :])[1]), 0.0, 0.0
+        for exact, rounded, targets in zip(reference, subject.predict(decoded), subject.targets, strict=True):
+            log_p = exact().log_softmax(-1)
+            gap = rounded().log_softmax(-1) - log_p
+            kl -= float((log_p.exp() * gap).sum(dtype=torch.float64))
+            nats += float(F.nll_loss(gap, targets, reduction="sum"))
+        return {
+            "bytes": len(artifact),
+            "bits": round(8 * len(artifact) / weights, 3),
+            "kl": round(kl / sum(map(len, subject.targets)), 6),
+            "bpb_lost": round(nats / math.log(2) / subject.text_bytes, 6),
+        }
+
+    return measure
+
+
+def compare(subject: Subject, curve: bool) -> dict[str, Any]:
+    checkpoint, card = subject.checkpoint, subject.checkpoint.card
+    weights = sum(weight.numel() for name, weight in checkpoint.weights.items() if tg.is_matrix(name))
+    measure = loss_meter(subject, weights)
+
+    def int6(export: tg.ExportSettings) -> dict[str, float]:
+        return measure(tg.pack_artifact(card, tg.quantize_int6(checkpoint, export)))
+
+    def trellis(room: float) -> dict[str, float]:
+        artifact = tg.fill_budget(lambda c: tg.pack_artifact(card, quantize(c)), weights, int(room), 0.0005 * room)
+        if len(artifact) > room:
+            raise RuntimeError(f"the trellis took {len(artifact)} bytes of {room}")
+        return measure(artifact)
+
+    published, unclipped = int6(tg.ExportSettings()), int6(wide_grid(1))
+    quantize = tg.trellis_quantizer(checkpoint)
+    ours = trellis(min(published["bytes"], unclipped["bytes"]))
+    figures: dict[str, Any] = {"tokens": sum(map(len, subject.targets))}
+    figures |= {"int6": published, "int6_unclipped": unclipped, "trellis": ours}
+    figures |= {"kl_ratio": ours["kl"] / published["kl"], "kl_ratio_unclipped": ours["kl"] / unclipped["kl"]}
+    figures["bpb_lost_ratio"] = ours["bpb_lost"] / published["bpb_lost"]
+    for factor in CURVE if curve else ():
+        point = int6(wide_grid(factor))
+        figures |= {f"int6_step_{factor}": point, f"trellis_step_{factor}": trellis(point["bytes"])}
+    return figures
+
+
+def main() -> None:
+    parser = proxy_parser(__doc__)
+    parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
+    parser.add_argument("--curve", action="store_true", help="also compare at four other sizes")
+    parser.add_argument("--gpt2-calibration-docs", type=int, default=256, help="of --train, 256 tokens each")
+    parser.add_argument("--gpt2-docs", type=int, default=32, help="of --val, 256 tokens each")
+    args = parser.parse_args()
+    tg.keep_freed_memory()
+    figures = {}
+    for model in args.models:
+        prefix = "" if model == "distilgpt2" else f"{model}_"
+        figures |= {prefix + name: value for name, value in compare(SUBJECTS[model](args), args.curve).items()}
+    report(figures)
+
+
+if __name__ == "__main__":
+    main()
