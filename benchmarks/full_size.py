@@ -1,12 +1,13 @@
-"""The full-size model through one training step, calibration, export and reload, with the packer's time and size."""
+"""The full-size model through one training step and a short evaluation, and the time each quantiser takes on it."""
 
 import dataclasses
 import json
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from common import finish, report, start_script, text_parser
 
@@ -14,45 +15,44 @@ import train_gpt as tg
 
 ONE_STEP = {"PRESET": "pr2050", "MAX_WALLCLOCK_SECONDS": 0, "ITERATIONS": 1, "ENABLE_LOOPING_AT": 0}
 ONE_STEP |= {"TRAIN_BATCH_TOKENS": 4096, "GPTQ_CALIBRATION_BATCHES": 1, "VAL_DOCS": 1, "VAL_TOKENS": 144}
+CAP = tg.RunSettings().submission_size_cap
 
 
-def entropy_bytes(codes: np.ndarray) -> float:
-    counts = np.bincount(codes.ravel().view(np.uint8))
-    return float(-(counts[counts > 0] * np.log2(counts[counts > 0] / codes.size)).sum() / 8)
+def gaussian_checkpoint(checkpoint: tg.Checkpoint, data: Path) -> tg.Checkpoint:
+    """After one step some matrices are still nearly all zero. Gaussian ones are the worst case, so calibrate those."""
+    card, dataset = checkpoint.card, tg.open_dataset(tg.RunSettings(data_path=str(data)))
+    generator, weights = torch.Generator().manual_seed(0), dict(checkpoint.weights)
+    for name in filter(tg.is_matrix, checkpoint.weights):
+        weights[name] = 0.05 * torch.randn(weights[name].shape, generator=generator)
+    settings = tg.make_settings(card.settings | {"QUANTIZER": "trellis"})
+    trainer = tg.Trainer(settings, tg.Runtime(tg.RunSettings(compile="off"), torch.device("cpu")))
+    trainer.model.load_state_dict(weights)
+    hessians, _ = trainer.calibrate(dataset.shards("train"), 0, card.shape.visits(card.looped), lambda: False)
+    return dataclasses.replace(checkpoint, weights=weights, hessians=hessians)
 
 
-def packing_figures(checkpoint: tg.Checkpoint) -> dict[str, float]:
-    # After one step some matrices are still nearly all zero. Gaussian ones are the coder's worst case.
-    generator = torch.Generator().manual_seed(0)
-    matrices = {
-        name: weight for name, weight in checkpoint.weights.items() if tg.hessian_name(name) in checkpoint.hessians
-    }
-    gaussian = {name: 0.05 * torch.randn(weight.shape, generator=generator) for name, weight in matrices.items()}
-    checkpoint = dataclasses.replace(checkpoint, weights=checkpoint.weights | gaussian)
-    times = [time.perf_counter()]
-    arrays = tg.quantize(checkpoint, tg.ExportSettings(), torch.device("cpu"))
-    times.append(time.perf_counter())
-    artifact = tg.pack_artifact(checkpoint.card, arrays)
-    times.append(time.perf_counter())
-    _, unpacked = tg.unpack_artifact(artifact)
-    tg.dequantize(unpacked)
-    times.append(time.perf_counter())
-    if not all(np.array_equal(unpacked[name], array) for name, array in arrays.items()):
-        raise RuntimeError("the arrays did not come back unchanged")
-    codes = {name: array for name, array in arrays.items() if array.dtype == np.int8}
-    entropy = sum(map(entropy_bytes, codes.values()))
-    codes_alone = tg.pack_artifact(checkpoint.card, codes | {"none": np.zeros(0, np.float16)})
-    return {
-        **dict(zip(("gptq_seconds", "pack_seconds", "unpack_seconds"), np.diff(times).tolist(), strict=True)),
-        "model_bytes": len(artifact),
-        "codes_entropy_bytes": round(entropy),
-        "codes_and_tables_over_entropy": len(codes_alone) / entropy,
-        "whole_file_over_entropy": len(artifact) / entropy,
-    }
+def export_figures(checkpoint: tg.Checkpoint, quantizer: str, code_bytes: int) -> dict[str, float]:
+    figures: dict[str, float] = {}
+
+    def timed(stage: str, work: Callable[[], Any]) -> Any:
+        wall, cpu, result = time.perf_counter(), time.process_time(), work()
+        figures[f"{quantizer}_{stage}_seconds"] = time.perf_counter() - wall
+        figures[f"{quantizer}_{stage}_cpu_seconds"] = time.process_time() - cpu
+        return result
+
+    card = dataclasses.replace(checkpoint.card, settings=checkpoint.card.settings | {"QUANTIZER": quantizer})
+    artifact = timed("export", lambda: tg.export_artifact(checkpoint, card, CAP - code_bytes, CAP))
+    tg.sweep_order.cache_clear()  # a fresh process would not have it
+    weights = timed("load", lambda: tg.dequantize(tg.unpack_artifact(artifact)[1]))
+    errors = sum(float((weights[name] - weight).square().sum()) for name, weight in checkpoint.weights.items())
+    total = sum(float(weight.square().sum()) for weight in checkpoint.weights.values())
+    figures[f"{quantizer}_relative_error"] = (errors / total) ** 0.5
+    return figures | {f"{quantizer}_bytes_with_code": len(artifact) + code_bytes}
 
 
 def main() -> None:
     args = text_parser(__doc__).parse_args()
+    tg.keep_freed_memory()
     with tempfile.TemporaryDirectory() as scratch:
         data, run = Path(scratch, "data"), Path(scratch, "run")
         finish(start_script("prepare_caseops_data.py", "--docs", *args.train, "--sp", args.sp, "--out", data))
@@ -61,11 +61,14 @@ def main() -> None:
         )
         result = json.loads((run / "result.json").read_text())
         checkpoint = tg.Checkpoint.from_bytes((run / "checkpoint.pt").read_bytes(), "checkpoint.pt")
-    figures = {"parameters": int(log.partition("model_params:")[2].split()[0])}
+        checkpoint = gaussian_checkpoint(checkpoint, data)
+    figures: dict[str, float] = {"parameters": int(log.partition("model_params:")[2].split()[0])}
     figures |= {
         f"run_{name}": result[name] for name in ("total_seconds", "prequant_bpb", "quantized_bpb", "code_bytes")
     }
-    report(figures | packing_figures(checkpoint))
+    for quantizer in ("trellis", "int6"):  # the first also pays for compiling the sweep, as a run does
+        figures |= export_figures(checkpoint, quantizer, result["code_bytes"])
+    report(figures)
 
 
 if __name__ == "__main__":

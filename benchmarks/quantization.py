@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("--gpt2-docs", type=int, default=32, help="of --val, 256 tokens each")
     args = parser.parse_args()
     tg.keep_freed_memory()
-    figures = {}
+    figures: dict[str, Any] = {}
     for model in args.models:
         prefix = "" if model == "distilgpt2" else f"{model}_"
         figures |= {prefix + name: value for name, value in compare(SUBJECTS[model](args), args.curve).items()}

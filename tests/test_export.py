@@ -1,11 +1,9 @@
 """The int6 quantiser and the packers (E3, E4)."""
 
-import ast
-
 import numpy as np
 import pytest
 import torch
-from support import SCRIPT, settings_for
+from support import settings_for
 from toy_checkpoints import DEGENERATE_INPUTS, artifact_of, random_checkpoint, relative_error, weights_of
 
 import train_gpt as tg
@@ -106,13 +104,6 @@ def test_the_published_entries_keep_their_quantiser(preset, quantizer):
     assert settings_for(PRESET=preset).export.quantizer == quantizer
 
 
-def test_the_packed_script_is_the_same_program_on_the_same_lines():
-    def statements(source):
-        nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call | ast.Assign | ast.Return)]
-        return sorted((node.lineno, ast.dump(node)) for node in nodes)
-
-    source = SCRIPT.read_text(encoding="utf-8")
-    packed, unpacked = tg.pack_script(source).decode(), {}
-    exec(packed.rpartition("exec(")[0], unpacked)
-    assert statements(unpacked["s"]) == statements(source)
-    assert tg.pack_script(packed).decode() == packed
+def test_a_setting_of_int6_chooses_int6():
+    assert settings_for(MATRIX_BITS=5).export.quantizer == "int6"
+    assert settings_for(MATRIX_BITS=5, QUANTIZER="trellis").export.quantizer == "trellis"

@@ -98,7 +98,7 @@ def test_the_decoder_finds_the_encoders_codes(monkeypatch):
 def test_a_stored_artifact_decodes_to_the_same_bits_everywhere():
     weights = weights_of((ROOT / "tests" / "format2" / "model.golf").read_bytes())
     digest = tg.sha256(b"".join(weights[name].numpy().astype("<f4").tobytes() for name in sorted(weights)))
-    assert digest == "DIGEST"
+    assert digest == "96ff034e52a122c03fe4f7090a6f0e9dbf28c715699ec4e39c885a61f563e189"
 
 
 @pytest.mark.parametrize("inputs", DEGENERATE_INPUTS.values(), ids=DEGENERATE_INPUTS)
@@ -177,9 +177,7 @@ def test_e1_a_run_lands_just_under_its_cap(smoke_run, data, tmp_path):
 
 def test_a_cap_that_nothing_usable_fits_is_refused_before_training(data, tmp_path):
     with pytest.raises(tg.UserError, match=r"SUBMISSION_SIZE_CAP leaves .* Raise the cap"):
-        run_here(
-            tmp_path, DATA_PATH=data, SUBMISSION_SIZE_CAP=len(tg.pack_script(SCRIPT.read_text(encoding="utf-8"))) + 9999
-        )
+        run_here(tmp_path, DATA_PATH=data, SUBMISSION_SIZE_CAP=len(tg.pack_script(SCRIPT.read_bytes())) + 9999)
     assert "train_loss" not in (tmp_path / "train.log").read_text()
 
 
