@@ -185,3 +185,13 @@ def test_a_checkpoint_without_gradient_statistics_is_refused(tmp_path):
     stored = ROOT / "tests" / "format1"
     with pytest.raises(tg.UserError, match="needs gradients"):
         run_here(tmp_path, PRESET="", DATA_PATH=stored, EXPORT_CHECKPOINT=stored / "checkpoint.pt", QUANTIZER="trellis")
+
+
+def test_rounding_does_not_shrink_the_weights():
+    """Shrinking lowers the KL divergence for its bytes, but weight decay leaves the loss a slope in that direction."""
+    checkpoint = random_checkpoint(MODEL_DIM=64)
+    weights = tg.dequantize(tg.trellis_quantizer(checkpoint)(0.08))
+    for name in ("embedding", "layers.0.mlp_up", "layers.1.mlp_down"):
+        original = checkpoint.weights[name]
+        assert 0.15 < relative_error(weights[name], original) < 0.5
+        assert (weights[name] * original).sum() / original.square().sum() == pytest.approx(1, abs=0.02)
