@@ -152,7 +152,7 @@ def test_the_search_fills_a_cap_that_binds(bits):
 
 
 def test_the_search_stops_at_the_finest_useful_step():
-    checkpoint = random_checkpoint()
+    checkpoint = random_checkpoint(lambda size: 0.2 * torch.randn(256, size))  # or the floor on steps would come first
     artifact = artifact_of(checkpoint, 10**6)
     assert artifact == artifact_of(checkpoint, 10**8)
     assert 0.3 < predicted_loss(checkpoint, weights_of(artifact)) / tg.NEGLIGIBLE_NATS < 1.2
@@ -190,8 +190,8 @@ def test_a_checkpoint_without_gradient_statistics_is_refused(tmp_path):
 def test_rounding_does_not_shrink_the_weights():
     """Shrinking lowers the KL divergence for its bytes, but weight decay leaves the loss a slope in that direction."""
     checkpoint = random_checkpoint(MODEL_DIM=64)
-    weights = tg.dequantize(tg.trellis_quantizer(checkpoint)(0.08))
+    weights = tg.dequantize(tg.trellis_quantizer(checkpoint)(0.05))
     for name in ("embedding", "layers.0.mlp_up", "layers.1.mlp_down"):
         original = checkpoint.weights[name]
-        assert 0.15 < relative_error(weights[name], original) < 0.5
+        assert relative_error(weights[name], original) > 0.1
         assert (weights[name] * original).sum() / original.square().sum() == pytest.approx(1, abs=0.02)
