@@ -7,7 +7,7 @@ Contents, in the order of the pipeline:
      4. Model          the one forward pass
      5. Optimizer      sharded Muon and AdamW, with the weight average
      6. Training       the schedule, the step, calibration
-     7. Quantisation   GPTQ and LQER
+     7. Quantisation   GPTQ on a uniform grid or on a trellis, and the search that fills the cap
      8. Artifact       checkpoint, entropy-coded model, counted code
      9. Scorers        count tables, tilt and Hedge, the n-gram cache, PPM
     10. Evaluation     the one scoring loop, with per-document test-time training (TTT)
@@ -39,7 +39,6 @@ import json
 import lzma
 import math
 import os
-import pickle
 import platform
 import re
 import shlex
@@ -63,6 +62,7 @@ import sentencepiece
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import zstandard
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -218,7 +218,7 @@ class TrainSettings:
     ema_decay: float = setting(0.9965, "Decay of the exported weight average; 0 exports the last weights", high=1)
     swa_enabled: bool = setting(False, "Export a plain average instead, taken once the rate multiplier is under 0.2")
     swa_every: int = setting(50, "Steps between that average's samples", low=1)
-    gptq_calibration_batches: int = setting(16, "Training batches that give the Hessians, on the clock", low=1)
+    gptq_calibration_batches: int = setting(2, "Training batches that give the Hessians, on the clock", low=1)
     gptq_reserve_seconds: float = setting(0.5, "Least time kept for calibration; more is kept if it measures slower")
 
     @property
@@ -230,7 +230,10 @@ class TrainSettings:
 
 @dataclass(frozen=True)
 class ExportSettings:
-    quantizer: str = setting("int6", "GPTQ on a uniform grid for each row", choices=("int6",))
+    quantizer: str = setting(
+        "trellis", "trellis fills the cap; giving bits, sigmas or LQER implies int6", choices=("trellis", "int6")
+    )
+    compressor: str = setting("ans", "Packs the codes: an entropy coder, or zstd at level 22", choices=("ans", "zstd"))
     matrix_bits: int = setting(6, "Bits of a layer matrix's codes", low=2, high=8)
     embed_bits: int = setting(7, "Bits of the embedding's codes", low=2, high=8)
     attn_clip_sigmas: float = setting(13.0, "Range of an attention row's codes, in deviations", low=0.1)
@@ -360,19 +363,20 @@ class Settings:
 GROUPS: dict[str, Any] = {name: type(group) for name, group in vars(Settings()).items()}
 DECLARED: dict[str, Any] = {f.name.upper(): f for group in GROUPS.values() for f in dataclasses.fields(group)}
 
+AS_PUBLISHED = "MIXER_ENABLED=0 QUANTIZER=int6 GPTQ_CALIBRATION_BATCHES=16"
 PRESETS = {
     "record": "",
-    "pr2050": "QK_GAIN_INIT=5 MATRIX_LR=0.026 MIXER_ENABLED=0",
-    "pr1854": """
+    "pr2050": f"{AS_PUBLISHED} QK_GAIN_INIT=5 MATRIX_LR=0.026",
+    "pr1854": f"""{AS_PUBLISHED}
         QK_GAIN_INIT=5 MATRIX_LR=0.026 BETA2=0.95 WARMDOWN_FRAC=0.75 SPARSE_ATTN_GATE_SCALE=1 MLP_CLIP_SIGMAS=12
         EMBED_CLIP_SIGMAS=15 EVAL_SEQ_LEN=2048 TTT_EVAL_SEQ_LEN=2048 TTT_LORA_RANK=96 TTT_LORA_LR=1e-4 TTT_BETA2=0.999
         TTT_WEIGHT_DECAY=1 TTT_Q_LORA=1 TTT_V_LORA=1 PHASED_TTT_PREFIX_DOCS=2000 TTT_WARM_START_A=1
-        NGRAM_TILT_ENABLED=0 PPM_ENABLED=1 PPM_LEARNT_WEIGHT=0 MIXER_ENABLED=0""",
-    "pr909": """
+        NGRAM_TILT_ENABLED=0 PPM_ENABLED=1 PPM_LEARNT_WEIGHT=0""",
+    "pr909": f"""{AS_PUBLISHED}
         MLP_MULT=3 NUM_LOOPS=0 PARALLEL_START_LAYER=0 QK_GAIN_INIT=1.5 SPARSE_ATTN_GATE_ENABLED=0 GATED_ATTENTION=1
         VE_DIM=64 MATRIX_LR=0.025 SCALAR_LR=0.025 TIED_EMBED_LR=0.035 MUON_MOMENTUM=0.99 MUON_WD=0.04 EMBED_WD=0.04
-        ADAM_WD=0.04 BETA2=0.95 EMA_DECAY=0.997 LQER_ENABLED=0 TTT_ENABLED=0 EVAL_SEQ_LEN=2048 EVAL_STRIDE=64
-        NGRAM_TILT_ENABLED=0 NGRAM_CACHE=1 NGRAM_LEARNT_WEIGHT=0 HEDGE_ENABLED=1 MIXER_ENABLED=0""",
+        ADAM_WD=0.04 BETA2=0.95 EMA_DECAY=0.997 LQER_ENABLED=0 COMPRESSOR=zstd TTT_ENABLED=0 EVAL_SEQ_LEN=2048
+        EVAL_STRIDE=64 NGRAM_TILT_ENABLED=0 NGRAM_CACHE=1 NGRAM_LEARNT_WEIGHT=0 HEDGE_ENABLED=1""",
     "demo": """
         NUM_LAYERS=6 MODEL_DIM=128 NUM_HEADS=2 NUM_KV_HEADS=1 LOOP_START=2 LOOP_END=3 NUM_LOOPS=1
         PARALLEL_START_LAYER=5 QK_GAIN_INIT=2 MAX_WALLCLOCK_SECONDS=90 TRAIN_BATCH_TOKENS=4096 MICRO_BATCHES=4
@@ -465,6 +469,8 @@ def requested_variables(environ: Mapping[str, str]) -> dict[str, Any]:
             texts[name] = text
         elif text:
             refuse_unknown(name, text)
+    if texts.keys() & Settings().variables("export").keys() - {"COMPRESSOR"}:  # these would mean nothing to the trellis
+        texts.setdefault("QUANTIZER", "int6")
     return {name: parse_setting(name, text) for name, text in texts.items()}
 
 
@@ -481,7 +487,7 @@ def make_settings(variables: Mapping[str, Any]) -> Settings:
 
 
 def check_together(settings: Settings) -> None:
-    model, train, score = settings.model, settings.train, settings.score
+    model, train, export, score = settings.model, settings.train, settings.export, settings.score
     budget = train.max_wallclock_seconds
     rules = {
         "MODEL_DIM must be a multiple of 8 and of NUM_HEADS": model.model_dim % math.lcm(8, model.num_heads) == 0,
@@ -497,6 +503,7 @@ def check_together(settings: Settings) -> None:
         ),
         "TRAIN_BATCH_TOKENS must be a multiple of MICRO_BATCHES": train.train_batch_tokens % train.micro_batches == 0,
         "GPTQ_RESERVE_SECONDS must be below MAX_WALLCLOCK_SECONDS": train.gptq_reserve_seconds < budget or not budget,
+        "COMPRESSOR zstd needs QUANTIZER int6": export.compressor == "ans" or export.quantizer == "int6",
         "TTT_CHUNK_SIZE must be at most TTT_EVAL_SEQ_LEN": score.ttt_chunk_size <= score.ttt_eval_seq_len,
         "EVAL_STRIDE must be at most EVAL_SEQ_LEN": score.eval_stride <= score.eval_seq_len,
         "NGRAM_MIN_ORDER must be at most NGRAM_ORDER": score.ngram_min_order <= score.ngram_order,
@@ -1151,7 +1158,7 @@ class Taps(NamedTuple):
 
     adapters: Mapping[str, tuple[Tensor, Tensor]] = {}  # each row's own A [B, rank, in] and B [B, out, rank]
     adapter_scale: Tensor | float = 1.0
-    hessians: Mapping[str, Tensor] = {}  # running sums of x x' over the matrix's inputs
+    hessians: Mapping[str, Tensor] = {}  # running sums of x x' over its inputs; at `name:output`, over its gradients
     with_cached: Callable[[Tensor], Tensor] | None = None  # puts earlier tokens before keys and values [2, B, T, G, E]
 
 
@@ -1162,6 +1169,8 @@ def tapped(y: Tensor, x: Tensor, name: str, taps: Taps, scale: Tensor | None = N
     """Every product y of a matrix passes through here, which is where taps attach. `x` is what they read."""
     if name in taps.hessians:
         add_second_moment(taps.hessians[name], x)
+    if (total := taps.hessians.get(f"{name}:output")) is not None:
+        y.register_hook(lambda grad: add_second_moment(total, grad if scale is None else grad * scale))
     if name in taps.adapters:
         a, b = taps.adapters[name]
         change = ((x @ a.mT) * taps.adapter_scale) @ b.mT
@@ -1170,7 +1179,7 @@ def tapped(y: Tensor, x: Tensor, name: str, taps: Taps, scale: Tensor | None = N
 
 
 def add_second_moment(total: Tensor, x: Tensor) -> None:
-    flat = x.flatten(0, -2).float()
+    flat = x.detach().flatten(0, -2).float()
     total.addmm_(flat.T, flat)
 
 
@@ -1783,33 +1792,60 @@ class Trainer:
         self.runtime.log(f"resumed step:{optimizer.count} train_time:{1000 * seconds:.0f}ms")
         return seconds
 
-    @torch.no_grad()
     def calibrate(
         self, shards: Sequence[np.ndarray], first_step: int, visits: tuple[int, ...], out_of_time: Callable[[], bool]
     ) -> tuple[dict[str, Tensor], int]:
-        """Each matrix's Hessian, pooled over visits and ranks, and the number of batches read: at least one."""
-        train, weights = self.settings.train, dict(self.model.named_parameters())
-        hessians = {
-            name: weight.new_zeros(weight.size(1), weight.size(1))
-            for name, weight in weights.items()
-            if name == "embedding" or (is_layer_matrix(name) and hessian_name(name) == name)
-        }
-        inputs = [name for name in LAYER_MATRICES if f"layers.0.{name}" in hessians]
-        taps = [Taps(hessians={name: hessians[f"layers.{index}.{name}"] for name in inputs}) for index in visits]
-        unpadded = dataclasses.replace(self.rows, padded=False)
-        batches, done = training_batches(shards, first_step, unpadded, train, self.runtime), 0
-        with self.runtime.tensor_core_float32():
+        """The Hessians, pooled over visits and ranks, and the number of batches read: at least one."""
+        shape, train, runtime = self.settings.model, self.settings.train, self.runtime
+        backward = self.settings.export.quantizer == "trellis"
+        sizes = hessian_shapes({name: weight.shape for name, weight in self.model.named_parameters()}, backward)
+        hessians = {name: torch.zeros(size, device=runtime.device) for name, size in sizes.items()}
+        taps = [
+            Taps(
+                hessians={name.split(".")[2]: h for name, h in hessians.items() if name.startswith(f"layers.{index}.")}
+            )
+            for index in visits
+        ]
+        rows = dataclasses.replace(self.rows, padded=False)
+        if backward:  # uncompiled, and beside the memory that training has set aside
+            fitting = int(runtime.memory / 4 / activation_bytes(shape, runtime.train_dtype, compiled=False))
+            rows = dataclasses.replace(rows, tokens=max(fitting, rows.longest))
+        batches, done = training_batches(shards, first_step, rows, train, runtime), 0
+        with runtime.tensor_core_float32(), torch.set_grad_enabled(backward):
             while done == 0 or (done < train.gptq_calibration_batches and not out_of_time()):
                 for row in itertools.chain.from_iterable(next(batches)):
-                    add_second_moment(hessians["embedding"], self.model(row.ids, row.layout, visits, taps))
+                    state = self.model(row.ids, row.layout, visits, taps)
+                    add_second_moment(hessians["embedding"], state)
+                    if backward:
+                        self.backpropagate_samples(state, hessians)
                 done += 1
         tokens = done * train.train_batch_tokens
-        return {name: self.runtime.sum_(total).div_(tokens) for name, total in hessians.items()}, done
+        return {name: runtime.sum_(total).div_(tokens) for name, total in hessians.items()}, done
+
+    def backpropagate_samples(self, state: Tensor, hessians: Mapping[str, Tensor]) -> None:
+        """With targets drawn from the model itself, the gradients' second moments are the KL divergence's curvature."""
+        logits = self.model.logits(state)[0]
+        p = logits.detach().softmax(-1)
+        hessians["embedding:output"].add_((p - p.square()).sum(0))  # in expectation, so that rare tokens count too
+        draws = self.runtime.upload(np.random.default_rng(0).random((len(p), 1), np.float32))
+        targets = torch.searchsorted(p.cumsum(1), draws).clamp(max=p.size(1) - 1)
+        (slope,) = torch.autograd.grad(logits, state, p.scatter_add_(1, targets, -torch.ones_like(draws)))
+        add_second_moment(hessians["embedding:lookup"], torch.autograd.grad(state, self.model.embedding, slope)[0])
 
 
 def hessian_name(matrix: str) -> str:
     """Query, key and value read the same input, so they share one Hessian."""
     return re.sub(r"\.(key|value)$", ".query", matrix)
+
+
+def hessian_shapes(weights: Mapping[str, Sequence[int]], backward: bool) -> dict[str, tuple[int, ...]]:
+    """What calibration measures: each matrix's input side and, with a backward pass, its output side."""
+    matrices = {name: shape for name, shape in weights.items() if is_matrix(name)}
+    shapes: dict[str, tuple[int, ...]] = {hessian_name(name): (n, n) for name, (_, n) in matrices.items()}
+    if backward:
+        shapes |= {f"{name}:output": (m, m) for name, (m, _) in matrices.items()}
+        shapes |= {"embedding:output": (matrices["embedding"][0],), "embedding:lookup": shapes["embedding"]}
+    return shapes
 
 
 def synthetic_tokens(count: int, vocab_size: int, document_length: int) -> np.ndarray:
@@ -1880,8 +1916,23 @@ def train_model(settings: Settings, dataset: Dataset, runtime: Runtime, validate
 # 7. Quantisation
 # ======================================================================================================================
 
-Arrays = dict[str, np.ndarray]  # int8 codes and float16 values, by name
-GPTQ_BLOCK, GPTQ_DAMPING = 128, 0.01
+Arrays = dict[str, np.ndarray]  # integer codes and float16 values, by name
+GPTQ_DAMPING = 0.01
+
+# Ungerboeck's 256-state code. A step appends a bit to the state, and those nine bits pick a subset of the integers,
+# by their remainder mod 4. The state alone decides between even and odd, so a code costs no more than on a grid of 2.
+STATES = 256
+SUBSET = np.array([(r & 0o362).bit_count() % 2 + (r & 0o515).bit_count() % 2 * 2 for r in range(2 * STATES)], np.int32)
+TRELLIS_ERROR = 0.25  # mean squared, in steps
+QUARTER_OCTAVES = np.array([1, 1.1892071, 1.4142135, 1.6817929], np.float32)  # a level of n stands for 2^(n / 4)
+LEVELS = ("row_steps", "column_steps", "row_sizes", "column_sizes")
+CONTEXTS = 128  # 64 sizes of code, even or odd
+NEGLIGIBLE_NATS = 1e-5  # a token; finer steps than those that cost this much would only make the file larger
+LEAST_BITS = 2  # a weight; below this no model is worth its training
+
+
+def is_matrix(name: str) -> bool:
+    return name == "embedding" or is_layer_matrix(name)
 
 
 def float16_step(step: Tensor) -> Tensor:
@@ -1889,22 +1940,89 @@ def float16_step(step: Tensor) -> Tensor:
     return step.clamp(2**-24, torch.finfo(torch.float16).max).half()
 
 
+@numba.njit(nogil=True, fastmath=True)
+def viterbi(x: np.ndarray, state: int, costs: np.ndarray) -> int:
+    """Replace x by the nearest integers that the trellis allows from this state on. Return the last state."""
+    half, errors, before = STATES // 2, np.empty((len(x), 4), np.float32), np.empty((2, STATES), np.float32)
+    for s in range(STATES):
+        costs[0, s] = 0 if s == state else 1e9
+    for t in range(len(x)):
+        for subset in range(4):
+            errors[t, subset] = (x[t] - subset - 4 * np.rint((x[t] - subset) / 4)) ** 2
+        e0, e1, e2, e3 = errors[t, 0], errors[t, 1], errors[t, 2], errors[t, 3]
+        for s in range(half):  # s and s + half both lead to 2s and 2s + 1; laid out thus, the next loop vectorises
+            before[0, 2 * s] = before[0, 2 * s + 1] = costs[t, s]
+            before[1, 2 * s] = before[1, 2 * s + 1] = costs[t, s + half]
+        for s in range(STATES):
+            low, high = (e1, e3) if SUBSET[s] & 1 else (e0, e2)
+            first, second = (high, low) if SUBSET[s] & 2 else (low, high)
+            costs[t + 1, s] = min(before[0, s] + first, before[1, s] + second)
+    state = last = int(np.argmin(costs[len(x)]))
+    for t in range(len(x) - 1, -1, -1):
+        if costs[t, state // 2 + half] + errors[t, SUBSET[state] ^ 2] < costs[t, state // 2] + errors[t, SUBSET[state]]:
+            state += STATES
+        x[t] = SUBSET[state] + 4 * np.rint((x[t] - SUBSET[state]) / 4)
+        state //= 2
+    return last
+
+
+@numba.njit(nogil=True, fastmath=True)
+def dot(a: np.ndarray, b: np.ndarray, length: int) -> np.float32:
+    total = np.float32(0)
+    for k in range(length):
+        total += a[k] * b[k]
+    return total
+
+
+@numba.njit(nogil=True)
+def sweep(w: np.ndarray, across: np.ndarray, down: np.ndarray, limit: int) -> np.ndarray:
+    """GPTQ: round w, given in steps, to within ±limit, or along the trellis if that is 0. Overwrites w.
+
+    A weight makes up for the errors to its left by the feedback `across`, and for those above it by `down`, which may
+    be empty. So the weights of one antidiagonal do not depend on each other, and the trellis can run along it.
+    """
+    rows, columns = w.shape
+    codes, residuals = np.empty((rows, columns), np.int16), np.empty((columns, rows), np.float32)
+    x, costs, state = np.empty(rows, np.float32), np.empty((min(rows, columns) + 1, STATES), np.float32), np.int64(0)
+    for diagonal in range(rows + columns - 1):
+        first, stop = max(0, diagonal - columns + 1), min(rows, diagonal + 1)
+        for i in range(first, stop):
+            j = diagonal - i
+            w[i, j] -= dot(w[i], across[j], j)
+            x[i] = residuals[j, i] = w[i, j] - dot(residuals[j], down[i], min(i, down.shape[1]))
+        if not limit:
+            state = viterbi(x[first:stop], state, costs)
+        for i in range(first, stop):
+            codes[i, diagonal - i] = code = min(max(np.rint(x[i]), -limit), limit) if limit else x[i]
+            w[i, diagonal - i] -= code
+            residuals[diagonal - i, i] -= code
+    return codes
+
+
+def damped(hessian: Tensor) -> Tensor:
+    """Positive definite, whatever the inputs were."""
+    h = hessian.to(torch.float64, copy=True)
+    diagonal = h.diagonal() if h.dim() == 2 else h
+    diagonal += GPTQ_DAMPING * diagonal.mean().clamp_min(1e-12)
+    return h
+
+
+def error_feedback(h: Tensor) -> tuple[Tensor, Tensor]:
+    """Row i: how the errors before i move i. And for each i, the error that costs 1 once the later ones have moved."""
+    if h.dim() == 1:  # a diagonal Hessian
+        return torch.empty(len(h), 0), h.rsqrt().float()
+    root = torch.linalg.cholesky(h.flip(0, 1)).flip(0, 1)  # upper triangular, so that its inverse is GPTQ's U
+    u = torch.linalg.solve_triangular((root / root.diagonal()).float(), torch.eye(len(h)), upper=True)
+    return u.T.contiguous(), root.diagonal().reciprocal().float()
+
+
 def gptq(weight: Tensor, hessian: Tensor, step: Tensor, limit: int) -> Tensor:
-    """Codes within ±limit on each row's grid. Each column's rounding error is made up for by the later columns."""
+    """Codes within ±limit on each row's grid, taking the columns with the largest inputs first."""
     order = hessian.diagonal().argsort(descending=True, stable=True)
-    h = hessian.double()[order][:, order]
-    h.diagonal().add_(GPTQ_DAMPING * h.diagonal().mean().clamp_min(1e-30))  # positive definite, whatever the inputs
-    u = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(h)), upper=True)
-    feedback = (u / u.diagonal()[:, None]).float()  # row i: how column i's error moves the columns after it
-    w = (weight / step.float()[:, None]).T[order].contiguous()  # [inputs, outputs], in steps
-    codes = torch.empty_like(w)
-    for start in range(0, len(w), GPTQ_BLOCK):
-        stop = min(start + GPTQ_BLOCK, len(w))
-        for i in range(start, stop):
-            torch.clamp(w[i].round(), -limit, limit, out=codes[i])
-            w[i + 1 : stop].addr_(feedback[i, i + 1 : stop], w[i] - codes[i], alpha=-1)
-        w[stop:].addmm_(feedback[start:stop, stop:].T, w[start:stop] - codes[start:stop], alpha=-1)
-    return codes[order.argsort()].T.to(torch.int8)
+    across, _ = error_feedback(damped(hessian[order][:, order]))
+    w = (weight / step.float()[:, None])[:, order].contiguous()
+    codes = sweep(w.numpy(), across.numpy(), np.empty((len(w), 0), np.float32), limit)
+    return torch.from_numpy(codes)[:, order.argsort()].to(torch.int8)
 
 
 def grid_for(name: str, export: ExportSettings) -> tuple[int, float]:
@@ -1933,29 +2051,138 @@ def low_rank_correction(error: Tensor, export: ExportSettings) -> dict[str, Tens
     return {"left": left_codes, "left_step": left_steps[:1, :1], "right": right_codes, "right_step": right_steps}
 
 
-def quantize(checkpoint: Checkpoint, export: ExportSettings, device: torch.device) -> Arrays:
+def quantize_int6(checkpoint: Checkpoint, export: ExportSettings) -> Arrays:
     """Matrices become `name:codes` and `name:step`, some with a correction. All else becomes float16."""
     stored, errors = {}, {}
     for name, weight in checkpoint.weights.items():
-        if hessian_name(name) not in checkpoint.hessians:
+        if not is_matrix(name):
             stored[name] = weight.half()
             continue
-        weight = weight.to(device)
         limit, sigmas = grid_for(name, export)
         reach = torch.maximum(sigmas * weight.std(1), weight.mean(1).abs())  # a constant row has no deviation
         step = float16_step(reach / limit)
-        codes = gptq(weight, checkpoint.hessians[hessian_name(name)].to(device), step, limit)
+        codes = gptq(weight, checkpoint.hessians[hessian_name(name)], step, limit)
         stored[f"{name}:codes"], stored[f"{name}:step"] = codes, step[:, None]
         errors[name] = weight - codes * step.float()[:, None]
     worst_first = sorted(errors, key=lambda name: -float(errors[name].norm()))
     for name in worst_first[: export.lqer_top_k if export.lqer_enabled else 0]:
         stored |= {f"{name}:{part}": tensor for part, tensor in low_rank_correction(errors[name], export).items()}
-    return {name: tensor.cpu().contiguous().numpy() for name, tensor in stored.items()}
+    return {name: tensor.contiguous().numpy() for name, tensor in stored.items()}
+
+
+def level_of(value: Tensor) -> np.ndarray:
+    return (4 * value.log2()).round().clamp(-200, 200).short().numpy()
+
+
+def value_of(level: np.ndarray) -> np.ndarray:
+    return np.ldexp(QUARTER_OCTAVES[level % 4], level // 4)  # exact, whereas a power could round differently elsewhere
+
+
+@functools.lru_cache(8)
+def sweep_order(rows: int, columns: int) -> np.ndarray:
+    return np.add.outer(np.arange(rows, dtype=np.int32), np.arange(columns, dtype=np.int32)).argsort(None, "stable")
+
+
+def code_sizes(arrays: Arrays, name: str) -> np.ndarray:
+    """In the order of the sweep, how large each code is expected to be, as the even one of its two contexts."""
+    row_steps, column_steps, row_sizes, column_sizes = (arrays[f"{name}:{part}"].ravel() for part in LEVELS)
+    levels = np.add.outer(row_sizes - row_steps + 4, column_sizes - column_steps).clip(0, CONTEXTS // 2 - 1)
+    return 2 * levels.astype(np.uint8).ravel()[sweep_order(*levels.shape)]
+
+
+class TrellisMatrix:
+    """A matrix whose error E costs tr(G E H E') / 2 nats a token, with the factors that every rounding of it needs."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
+        self.name, self.weight, hessians = name, checkpoint.weights[name], checkpoint.hessians
+        h, g = hessians[hessian_name(name)], hessians[f"{name}:output"]
+        if name == "embedding":  # a token is looked up about as often as it is predicted
+            h, g = damped(h * g.sum() + hessians["embedding:lookup"]), damped(g / g.sum().clamp_min(1e-12))
+        else:  # both sides were summed over the visits; gradients are heavy-tailed, so their correlations are noisy
+            visits = checkpoint.card.shape.visits(checkpoint.card.looped).count(int(name.split(".")[1]))
+            h, g = damped(h), damped(g.lerp(g.diagonal().diag(), 0.2) / visits)
+        (self.across, column_steps), (self.down, row_steps) = error_feedback(h), error_feedback(g)
+        typical = column_steps.log().mean().exp()
+        self.column_levels, self.row_steps = level_of(column_steps / typical), row_steps * typical
+
+    def round(self, coarseness: float) -> tuple[Arrays, list[np.ndarray]]:
+        """Steps at which every weight costs the same loss. Return the levels, and the codes of each context."""
+        column_steps = value_of(self.column_levels)
+        w = self.weight / torch.from_numpy(column_steps)
+        # Larger errors than the weights themselves no longer cost their square; the floor keeps the codes in 16 bits.
+        steps = (coarseness * self.row_steps).minimum(self.weight.square().mean().sqrt()).maximum(w.abs().max() / 4096)
+        row_steps = value_of(row_levels := level_of(steps))[:, None]
+        across = self.across.numpy() * column_steps / column_steps[:, None]
+        down = self.down.numpy() * row_steps[: self.down.size(1)].T / row_steps
+        codes = sweep(np.ascontiguousarray(w.numpy() / row_steps), across, down, 0)
+
+        squares = torch.from_numpy(codes).float().square() + TRELLIS_ERROR  # fitted by a row's factor times a column's
+        by_column = (squares / squares.mean(1, keepdim=True)).mean(0)
+        sizes = row_levels + level_of((squares / by_column).mean(1).sqrt()), level_of(by_column.sqrt())
+        parts = row_levels, self.column_levels, sizes[0], self.column_levels + sizes[1]
+        levels = {f"{self.name}:{part}": array for part, array in zip(LEVELS, parts, strict=True)}
+        codes = codes.ravel()[sweep_order(*codes.shape)]
+        contexts = code_sizes(levels, self.name) + (codes & 1).astype(np.uint8)
+        ends = np.bincount(contexts, minlength=CONTEXTS).cumsum()
+        return levels, np.split(codes[contexts.argsort(kind="stable")] >> 1, ends[:-1])
+
+
+def on_all_cores(work: Callable[[Any], Value], items: Sequence[Any]) -> list[Value]:
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+        return list(pool.map(work, items))
+
+
+def trellis_quantizer(checkpoint: Checkpoint) -> Callable[[float], Arrays]:
+    """From the one constant to the arrays. Matrices become their LEVELS, and all codes of a context one `stream:N`."""
+    floats = {name: weight.half().numpy() for name, weight in checkpoint.weights.items() if not is_matrix(name)}
+    matrices = on_all_cores(functools.partial(TrellisMatrix, checkpoint), list(filter(is_matrix, checkpoint.weights)))
+
+    def quantize(coarseness: float) -> Arrays:
+        levels, codes = zip(*on_all_cores(lambda matrix: matrix.round(coarseness), matrices), strict=True)
+        streams = {f"stream:{n}": np.concatenate(parts) for n, parts in enumerate(zip(*codes, strict=True))}
+        return floats | {key: array for part in (*levels, streams) for key, array in part.items() if array.size}
+
+    return quantize
+
+
+def fill_budget(artifact_at: Callable[[float], bytes], weights: int, room: int, slack: float) -> bytes:
+    """The artifact that leaves at most `slack` of `room` bytes unused, or the finest useful one if that fits."""
+    octave = math.log2(2 * NEGLIGIBLE_NATS / (TRELLIS_ERROR * weights)) / 2  # of the coarseness
+    too_fine, too_coarse, slope = octave, math.inf, weights / 8  # an octave saves about a bit a weight
+    best = artifact = artifact_at(2**octave)
+    for _ in range(24 if len(artifact) > room else 0):
+        move, before = (len(artifact) - room + slack / 2) / slope, len(artifact)
+        if not too_fine < octave + move < too_coarse:
+            move = (too_fine + too_coarse) / 2 - octave
+        artifact = artifact_at(2 ** (octave := octave + move))
+        best = min(best, artifact, key=lambda content: (len(content) > room, abs(len(content) - room)))
+        if room - slack <= len(best) <= room or octave > 0:  # by then every step is at its largest
+            break
+        too_fine, too_coarse = (octave, too_coarse) if len(artifact) > room else (too_fine, octave)
+        slope = max((before - len(artifact)) / (move or 1), weights / 32)
+    return best
+
+
+@numba.njit(nogil=True)
+def follow_trellis(sizes: np.ndarray, symbols: np.ndarray, cursors: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """A matrix's codes in the order of the sweep. The state says which of two streams holds the next one."""
+    codes, state = np.empty(len(sizes), np.int16), 0
+    for t in range(len(sizes)):
+        odd = SUBSET[2 * state] & 1
+        context = sizes[t] + odd
+        if cursors[context] == ends[context]:
+            raise ValueError("a stream of codes ends early")
+        codes[t] = 2 * symbols[cursors[context]] + odd
+        cursors[context] += 1
+        state = (2 * state + (codes[t] & 3 != SUBSET[2 * state])) % STATES
+    return codes
 
 
 def dequantize(arrays: Arrays) -> dict[str, Tensor]:
+    """Integer arithmetic and single roundings only, so that every machine gets the same bits."""
+
     def scaled(codes: str, step: str) -> np.ndarray:
-        return arrays[codes] * arrays[step].astype(np.float32)
+        return arrays[codes] * np.broadcast_to(arrays[step].astype(np.float32), arrays[codes].shape)
 
     weights = {name: array.astype(np.float32) for name, array in arrays.items() if ":" not in name}
     for name in (key.removesuffix(":codes") for key in arrays if key.endswith(":codes")):
@@ -1964,6 +2191,13 @@ def dequantize(arrays: Arrays) -> dict[str, Tensor]:
             left, right = (scaled(f"{name}:{side}", f"{name}:{side}_step") for side in ("left", "right"))
             for column, row in zip(left.T, right, strict=True):  # a matrix product could round differently elsewhere
                 weights[name] += np.outer(column, row)
+    streams = [arrays.get(f"stream:{n}", np.zeros(0, np.int16)).ravel() for n in range(CONTEXTS)]
+    symbols, bounds = np.concatenate(streams, dtype=np.int16), np.cumsum([0, *map(len, streams)])
+    cursors = bounds[:-1].copy()
+    for name in (key.removesuffix(":row_steps") for key in arrays if key.endswith(":row_steps")):
+        weights[name] = np.outer(value_of(arrays[f"{name}:row_steps"]), value_of(arrays[f"{name}:column_steps"]))
+        codes = follow_trellis(code_sizes(arrays, name), symbols, cursors, bounds[1:])
+        weights[name].ravel()[sweep_order(*weights[name].shape)] *= codes
     return {name: torch.from_numpy(weight) for name, weight in weights.items()}
 
 
@@ -1972,8 +2206,9 @@ def dequantize(arrays: Arrays) -> dict[str, Tensor]:
 # ======================================================================================================================
 
 CHECKPOINT_FORMAT = 1
-ARTIFACT_MAGIC, ARTIFACT_FORMAT = b"GOLF", 1
+ARTIFACT_MAGIC, ARTIFACT_FORMAT = b"GOLF", 2
 ARTIFACT_HEAD = struct.Struct("<4sI32s")  # magic, format, SHA-256 of all that follows
+MOST_WEIGHTS, MOST_VISITS, MOST_HEADER_BYTES = 2**28, 4096, 2**24  # so that no file can ask for absurd memory
 # Raw bytes are a fifth smaller than base 85. Triton finds a kernel's source in linecache.
 UNPACKER = b"""#coding:latin-1
 import bz2,linecache
@@ -1997,6 +2232,39 @@ class Card:
     def shape(self) -> ModelSettings:
         return make_settings(self.settings).model
 
+    @staticmethod
+    def checked(stored: Mapping[str, Any]) -> Card:
+        """A card from a file, whose settings get the checks that variables get. It has no say in where a run writes."""
+        card = Card(**stored)
+        require(tuple(map(type, (card.steps, card.looped, card.tokenizer_sha256 or ""))) == (int, bool, str), "card")
+        texts = {name: str(card.settings.get(name, "")) for name in Settings().stored()}
+        settings = {name: parse_setting(name, text) for name, text in texts.items() if text}
+        return dataclasses.replace(card, settings=settings)
+
+
+def require(holds: object, part: str) -> None:
+    if not holds:
+        raise ValueError(f"bad {part}")
+
+
+@contextlib.contextmanager
+def refusing(trouble: str, advice: str) -> Iterator[None]:
+    """Around a parser. The libraries under it raise errors of every kind on bad input."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0][:120]
+        raise UserError(f"{trouble} ({cause or type(error).__name__}). {advice}.") from None
+
+
+def weight_shapes(shape: ModelSettings) -> dict[str, tuple[int, ...]]:
+    """The shapes of a model's weights, unless it is one that no file may hold."""
+    visits, width = shape.num_layers * (1 + shape.num_loops), shape.model_dim + shape.ve_dim
+    rows = shape.vocab_size + visits + shape.num_layers * (4 * shape.model_dim + 2 * shape.mlp_dim)
+    if visits > MOST_VISITS or rows * width + 8 * MAX_CONTEXT * shape.rope_dims > MOST_WEIGHTS:
+        raise UserError(f"The model is too large: at most about {MOST_WEIGHTS} weights and {MOST_VISITS} layer visits.")
+    return {name: tuple(weight.shape) for name, weight in GPT(shape, torch.float32, Kernels()).state_dict().items()}
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -2014,15 +2282,22 @@ class Checkpoint:
 
     @staticmethod
     def from_bytes(content: bytes, name: str) -> Checkpoint:
-        try:
-            if zipfile.ZipFile(io.BytesIO(content)).testzip():  # torch.load skips the checksums
-                raise ValueError("checksum")
+        with refusing(f"{name} is damaged or is not a checkpoint", "Use a run's checkpoint.pt"):
+            archive = zipfile.ZipFile(io.BytesIO(content))
+            require(sum(member.file_size for member in archive.infolist()) <= len(content), "sizes")  # none is deflated
+            require(not archive.testzip(), "checksum")  # torch.load skips them
             stored = dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
-            if stored.pop("format") > CHECKPOINT_FORMAT:
-                raise UserError(f"{name} was written by a newer release. Update train_gpt.py.")
-            return Checkpoint(Card(**stored.pop("card")), **stored)
-        except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, ValueError, KeyError, TypeError, EOFError):
-            raise UserError(f"{name} is damaged or is not a checkpoint. Use a run's checkpoint.pt.") from None
+            if stored.pop("format") <= CHECKPOINT_FORMAT:
+                checkpoint = Checkpoint(Card.checked(stored.pop("card")), **stored)
+                shapes = weight_shapes(checkpoint.card.shape)
+                sides = hessian_shapes(shapes, backward="embedding:output" in checkpoint.hessians)
+                for tensors, expected in ((checkpoint.weights, shapes), (checkpoint.hessians, sides)):
+                    require({key: tensor.shape for key, tensor in tensors.items()} == expected, "shapes")
+                    require(sum(tensor.nbytes for tensor in tensors.values()) <= len(content), "sizes")
+                    require(all(t.dtype == torch.float32 and t.isfinite().all() for t in tensors.values()), "values")
+                require(math.isfinite(checkpoint.train_seconds), "clock")
+                return checkpoint
+        raise UserError(f"{name} was written by a newer release. Update train_gpt.py.")
 
 
 def code_model(counts: Sequence[int]) -> Any:
@@ -2031,46 +2306,107 @@ def code_model(counts: Sequence[int]) -> Any:
 
 
 def pack_artifact(card: Card, arrays: Arrays) -> bytes:
-    """Codes go through ANS, each array under its own histogram; the card, histograms and float16 values through xz."""
-    coder = constriction.stream.stack.AnsCoder()
+    """Codes go through ANS, each array under its own histogram, or zstd; the card, index and float16 values, xz."""
     index: dict[str, dict[str, Any]] = {name: {"shape": array.shape} for name, array in arrays.items()}
-    for name, array in reversed(arrays.items()):  # ANS is a stack
-        if array.dtype == np.int8:
-            symbols = array.ravel().astype(np.int32) - int(array.min())
+    codes = {name: array.ravel() for name, array in arrays.items() if array.dtype != np.float16}
+    if card.settings.get("COMPRESSOR") == "zstd":
+        index |= {name: index[name] | {"zstd": True} for name in codes}
+        packed = zstandard.compress(np.concatenate(list(codes.values()), dtype=np.int8, casting="safe").tobytes(), 22)
+    else:
+        coder = constriction.stream.stack.AnsCoder()
+        for name, array in reversed(codes.items()):  # ANS is a stack
+            symbols = array.astype(np.int32) - int(array.min())
             index[name] |= {"lowest": int(array.min()), "counts": np.bincount(symbols).tolist()}
             coder.encode_reverse(symbols, code_model(index[name]["counts"]))
-    floats = np.concatenate([array.ravel() for array in arrays.values() if array.dtype != np.int8]).astype("<f2")
-    planes = floats.view(np.uint8).reshape(-1, 2).T  # low bytes are noise; apart from them, high bytes compress well
+        packed = coder.get_compressed().astype("<u4").tobytes()
+    floats = b"".join(array.astype("<f2").tobytes() for name, array in arrays.items() if name not in codes)
     header = json.dumps({"card": vars(card), "arrays": index}, separators=(",", ":")).encode()
-    side = lzma.compress(header + b"\0" + planes.tobytes())
-    body = struct.pack("<I", len(side)) + side + coder.get_compressed().astype("<u4").tobytes()
+    side = lzma.compress(header + b"\0" + floats[::2] + floats[1::2])  # apart from the noisy low bytes, high ones pack
+    body = struct.pack("<I", len(side)) + side + packed
     return ARTIFACT_HEAD.pack(ARTIFACT_MAGIC, ARTIFACT_FORMAT, hashlib.sha256(body).digest()) + body
 
 
-def unpack_artifact(content: bytes, name: str = "The artifact") -> tuple[Card, Arrays]:
-    if len(content) < ARTIFACT_HEAD.size or not content.startswith(ARTIFACT_MAGIC):
-        raise UserError(f"{name} is not an artifact. Use a run's model.golf.")
-    (_, version, digest), body = ARTIFACT_HEAD.unpack_from(content), content[ARTIFACT_HEAD.size :]
-    if version != ARTIFACT_FORMAT:
-        raise UserError(f"{name} has format {version}: it is damaged, or needs a newer train_gpt.py.")
-    if hashlib.sha256(body).digest() != digest:
-        raise UserError(f"{name} is damaged: its checksum is wrong. Copy it again, or export the checkpoint again.")
-    side_end = 4 + struct.unpack_from("<I", body)[0]
-    text, _, planes = lzma.decompress(body[4:side_end]).partition(b"\0")
+def check_index(index: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Hold every declared size against the model's, before any memory is spent on it."""
+    declared = [entry["shape"] for entry in index.values()]
+    require(all(type(size) is int and size >= 0 for shape in declared for size in shape), "sizes")
+    require(sum(map(math.prod, declared)) <= 5 * sum(map(math.prod, shapes.values())), "sizes")  # 4 at LQER's full rank
+    for key, entry in index.items():
+        name, _, part = key.partition(":")
+        if name != "stream":
+            whole, found = shapes[name], tuple(entry["shape"])
+            rank = min(*found, *whole)  # of a correction
+            allowed = {"left": (whole[0], rank), "right": (rank, whole[-1]), "": whole, "codes": whole}
+            allowed |= dict(zip(LEVELS, (whole[:1], whole[1:]) * 2, strict=True))
+            require(part.endswith("step") or found == allowed[part], f"shape of {key}")
+
+
+def unpack_body(body: bytes) -> tuple[Card, Arrays]:
+    side_end, xz = 4 + struct.unpack_from("<I", body)[0], lzma.LZMADecompressor(memlimit=4 * MOST_HEADER_BYTES)
+    text, _, planes = xz.decompress(body[4:side_end], MOST_HEADER_BYTES).partition(b"\0")
+    require(xz.eof, "header")
     header = json.loads(text)
+    card, index = Card.checked(header["card"]), header["arrays"]
+    check_index(index, weight_shapes(card.shape))
     floats = np.frombuffer(planes, np.uint8).reshape(2, -1).T.copy().view("<f2").ravel()
-    coder = constriction.stream.stack.AnsCoder(np.frombuffer(body[side_end:], "<u4").astype(np.uint32))
+    zstd = any("zstd" in entry for entry in index.values())
+    raw = zstandard.ZstdDecompressor().stream_reader(body[side_end:])
+    coder = constriction.stream.stack.AnsCoder(np.frombuffer(b"" if zstd else body[side_end:], "<u4").astype(np.uint32))
     arrays = {}
-    for key, entry in header["arrays"].items():
+    for key, entry in index.items():
         size = math.prod(entry["shape"])
         if "counts" in entry:
-            values = (coder.decode(code_model(entry["counts"]), size) + entry["lowest"]).astype(np.int8)
+            symbols = coder.decode(code_model(entry["counts"]), size)
+            require(np.bincount(symbols).tolist() == entry["counts"], "codes, or a constriction other than 0.5")
+            values = (symbols + entry["lowest"]).astype(np.int16)
+        elif "zstd" in entry:
+            values = np.frombuffer(raw.read(size), np.int8)
         else:
             values, floats = floats[:size], floats[size:]
         arrays[key] = values.reshape(entry["shape"])
-    if not coder.is_empty():
-        raise UserError(f"{name} does not decode with this release of constriction. Install constriction 0.5.")
-    return Card(**header["card"]), arrays
+    require(coder.is_empty() and not len(floats), "length")
+    return card, arrays
+
+
+def unpack_artifact(content: bytes, name: str = "The artifact") -> tuple[Card, Arrays]:
+    """The card, and arrays that are known to dequantise to the card's model."""
+    if len(content) < ARTIFACT_HEAD.size or not content.startswith(ARTIFACT_MAGIC):
+        raise UserError(f"{name} is not an artifact. Use a run's model.golf.")
+    (_, version, digest), body = ARTIFACT_HEAD.unpack_from(content), content[ARTIFACT_HEAD.size :]
+    if not 1 <= version <= ARTIFACT_FORMAT:
+        raise UserError(f"{name} has format {version}: it is damaged, or needs a newer train_gpt.py.")
+    with refusing(f"{name} is damaged", "Copy it again, or export the checkpoint again"):
+        require(hashlib.sha256(body).digest() == digest, "checksum")
+        card, arrays = unpack_body(body)
+        with np.errstate(over="raise", invalid="raise"):
+            weights = dequantize(arrays)
+        require({key: weight.shape for key, weight in weights.items()} == weight_shapes(card.shape), "shapes")
+        require(all(weight.isfinite().all() for weight in weights.values()), "values")
+        return card, arrays
+
+
+def check_export(settings: Settings, checkpoint: Checkpoint | None, room: int) -> None:
+    """Refuse, before any training, an export that could not succeed in `room` bytes."""
+    shapes = weight_shapes(settings.model)
+    least = 4096 + sum(math.prod(shapes[name]) * (LEAST_BITS if is_matrix(name) else 16) for name in shapes) // 8
+    if settings.export.quantizer == "int6":
+        return
+    if checkpoint and "embedding:output" not in checkpoint.hessians:
+        raise UserError("QUANTIZER=trellis needs gradients, which this checkpoint's run did not measure. Use int6.")
+    if not checkpoint and least > room:
+        raise UserError(
+            f"SUBMISSION_SIZE_CAP leaves {room} bytes beside the code, and at {LEAST_BITS} bits a weight this model "
+            f"needs {least}. Raise the cap, or make the model smaller."
+        )
+
+
+def export_artifact(checkpoint: Checkpoint, card: Card, room: int, cap: int) -> bytes:
+    export = make_settings(card.settings).export
+    if export.quantizer == "int6":
+        return pack_artifact(card, quantize_int6(checkpoint, export))
+    quantize = trellis_quantizer(checkpoint)
+    weights = sum(weight.numel() for name, weight in checkpoint.weights.items() if is_matrix(name))
+    return fill_budget(lambda coarseness: pack_artifact(card, quantize(coarseness)), weights, room, 0.0005 * cap)
 
 
 def fixed_names(scope: symtable.SymbolTable) -> set[str]:
@@ -3581,11 +3917,13 @@ def describe_data(job: Job) -> dict[str, Any]:
     }
 
 
-def build_artifact(job: Job) -> tuple[bytes, dict[str, Any]]:
+def build_artifact(job: Job, code_bytes: int) -> tuple[bytes, dict[str, Any]]:
     """Train and export, as far as that is still to do. Return the artifact and these stages' figures."""
     settings, runtime = job.settings, job.runtime
     if job.artifact and job.card:
         return job.artifact, {"prequant_bpb": None, "steps": job.card.steps, "train_seconds": None}
+    cap = settings.run.submission_size_cap
+    check_export(settings, job.checkpoint, cap - code_bytes)
     validate = functools.partial(plain_score, split=job.split, settings=settings, runtime=runtime)
     checkpoint = job.checkpoint or train_model(settings, job.dataset, runtime, validate)
     card = dataclasses.replace(checkpoint.card, settings=settings.stored())
@@ -3596,10 +3934,8 @@ def build_artifact(job: Job) -> tuple[bytes, dict[str, Any]]:
 
     def export() -> bytes:
         started = time.perf_counter()
-        arrays = quantize(checkpoint, settings.export, runtime.device)
-        solved = time.perf_counter()
-        artifact = pack_artifact(card, arrays)
-        runtime.log(f"gptq_time:{solved - started:.1f}s pack_time:{time.perf_counter() - solved:.1f}s")
+        artifact = export_artifact(checkpoint, card, cap - code_bytes, cap)
+        runtime.log(f"quantizer:{settings.export.quantizer} export_time:{time.perf_counter() - started:.1f}s")
         return artifact
 
     figures = {"prequant_bpb": prequant.bpb, "steps": card.steps, "train_seconds": checkpoint.train_seconds}
@@ -3647,7 +3983,7 @@ def run_job(job: Job) -> dict[str, Any]:
     for facts in (software | {"score_dtype": runtime.score_dtype}, data, settings.variables()):
         log(" ".join(f"{name}:{value}" for name, value in facts.items()))
 
-    artifact, figures = build_artifact(job)
+    artifact, figures = build_artifact(job, len(code))
     on_rank_zero(lambda: write_whole(job.folder / "model.golf", artifact))
     on_rank_zero(lambda: write_whole(job.folder / "train_gpt.packed.py", code))
     if source != code:
@@ -3688,7 +4024,7 @@ def run_job(job: Job) -> dict[str, Any]:
     if size > cap:
         raise RunError(
             f"Code plus model is {size - cap} bytes over the cap of {cap}. The files are kept: export the checkpoint "
-            "again with EXPORT_CHECKPOINT and larger MLP_CLIP_SIGMAS, ATTN_CLIP_SIGMAS or EMBED_CLIP_SIGMAS."
+            "again with EXPORT_CHECKPOINT and a larger cap or, under int6, larger MLP_, ATTN_ or EMBED_CLIP_SIGMAS."
         )
     return result
 

@@ -61,11 +61,11 @@ def test_two_nodes_with_their_own_folders_give_the_one_node_result(smoke_run, da
 
 def test_r1_a_skewed_clock_idle_ranks_and_a_slow_export_all_finish(data, tmp_path):
     patch = """
-ticks, quantize = iter(range(10**9)), tg.quantize
+ticks, export = iter(range(10**9)), tg.export_artifact
 tg.Clock.read = lambda clock: clock.spent + (next(ticks) - clock.started) * (1 + 9 * rank)
 start = tg.Clock.start
 tg.Clock.start = lambda clock: (setattr(start(clock), "started", next(ticks)), clock)[1]
-tg.quantize = lambda *arguments: (time.sleep(3), quantize(*arguments))[1]
+tg.export_artifact = lambda *arguments: (time.sleep(3), export(*arguments))[1]
 """
     options = {"MAX_WALLCLOCK_SECONDS": 300, "ITERATIONS": 1000, "MICRO_BATCHES": 2, "VAL_DOCS": 1}
     run = finished_run(tmp_path / "run", script=patched_script(tmp_path, patch), ranks=3, DATA_PATH=data, **options)

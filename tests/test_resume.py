@@ -14,7 +14,7 @@ SMALL |= {switch.upper(): 0 for switch in tg.SCORER_SWITCHES.values()}  # their 
 STAGES = {  # where the signal is sent: a method or function, and which call of it
     "training": ("tg.Trainer", "accumulate", 4),
     "calibration": ("tg.Trainer", "calibrate", 1),
-    "export": ("tg", "gptq", 1),
+    "export": ("tg", "export_artifact", 1),
     "scoring": ("tg", "evaluate_artifact", 1),
 }
 

@@ -30,11 +30,11 @@ def test_a_run_reports_figures_that_agree_with_its_files(smoke_run):
         assert result[f"{kind}_bytes"] == len(files[name])
     assert result["artifact_bytes"] == result["model_bytes"] + result["code_bytes"]
     assert result["artifact_sha256"] == tg.sha256(files["model.golf"])
-    assert list(result["scorers"]) == ["control", "tilt", "hedge"] and result["scorer"] == "hedge"
-    assert len({scorer["nats"] for scorer in result["scorers"].values()}) == 3
+    assert list(result["scorers"]) == ["control", "tilt", "hedge", "mixer"] and result["scorer"] == "mixer"
+    assert len({scorer["nats"] for scorer in result["scorers"].values()}) == 4
     for scorer in result["scorers"].values():
         assert scorer["bpb"] == pytest.approx(scorer["nats"] / math.log(2) / result["scored_bytes"])
-    assert result["val_loss"] * result["scored_tokens"] == pytest.approx(result["scorers"]["hedge"]["nats"])
+    assert result["val_loss"] * result["scored_tokens"] == pytest.approx(result["scorers"]["mixer"]["nats"])
     assert result["within_limits"] and result["steps"] == len(smoke_run.losses) == 8
     assert result["total_seconds"] > result["train_seconds"] + result["eval_seconds"]
     assert result["settings"].keys() == tg.DECLARED.keys()
@@ -67,14 +67,14 @@ def test_e2_the_counted_files_alone_give_the_logged_score(smoke_run, data, tmp_p
 
 
 def test_e1_one_byte_over_the_cap_fails_and_keeps_its_files(smoke_run, data, tmp_path):
-    size, source = smoke_run.result["artifact_bytes"], smoke_run.folder / "checkpoint.pt"
-    options = {"DATA_PATH": data, "EXPORT_CHECKPOINT": source}
+    options = {"DATA_PATH": data, "EXPORT_CHECKPOINT": smoke_run.folder / "checkpoint.pt", "QUANTIZER": "int6"}
+    size = run_here(tmp_path / "free", **options).result["artifact_bytes"]
     assert finished_run(tmp_path / "at", SUBMISSION_SIZE_CAP=size, **options).result["within_limits"]
     done = launch(ARTIFACT_DIR=tmp_path / "over", SUBMISSION_SIZE_CAP=size - 1, **options)
     over = Run(tmp_path / "over")
     assert done.returncode == 1 and "1 bytes over the cap" in done.stderr and "1 bytes over the cap" in over.log
     assert not over.result["within_limits"]
-    assert (over.folder / "model.golf").read_bytes() == (smoke_run.folder / "model.golf").read_bytes()
+    assert (over.folder / "model.golf").read_bytes() == (tmp_path / "free" / "model.golf").read_bytes()
 
 
 def test_the_limits_are_the_contests():
@@ -85,7 +85,7 @@ def test_the_limits_are_the_contests():
 
 def test_e3_the_checkpoint_is_saved_before_the_export(data, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(tg, "gptq", lambda *arguments: 1 / 0)
+        patch.setattr(tg, "sweep", lambda *arguments: 1 / 0)
         run_here(tmp_path, DATA_PATH=data, **QUICK)
     with pytest.raises(tg.UserError, match="unfinished run") as refusal:
         run_here(tmp_path, DATA_PATH=data, SEED=5, **QUICK)

@@ -71,8 +71,9 @@ def test_later_presets_win_and_variables_win_over_all():
 
 
 def test_the_headline_scorer_must_be_enabled():
-    assert settings_for().score.headline == "hedge"
-    assert settings_for(NGRAM_TILT_ENABLED=0).score.headline == "control"
+    assert settings_for().score.headline == "mixer"
+    assert settings_for(PRESET="pr2050").score.headline == settings_for(MIXER_ENABLED=0).score.headline == "hedge"
+    assert settings_for(NGRAM_TILT_ENABLED=0, MIXER_ENABLED=0).score.headline == "control"
     with pytest.raises(tg.UserError, match="NGRAM_TILT_ENABLED"):
         settings_for(NGRAM_TILT_ENABLED=0, SCORER="tilt")
 

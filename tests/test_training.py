@@ -142,7 +142,7 @@ def test_warm_up_leaves_no_state():
 
 
 def test_hessians_sum_over_a_layers_visits():
-    trainer = make_trainer(GPTQ_CALIBRATION_BATCHES=2)
+    trainer = make_trainer(GPTQ_CALIBRATION_BATCHES=2, QUANTIZER="int6")
     hessians, batches = trainer.calibrate([random_stream(999)], 0, trainer.model.shape.visits(True), lambda: False)
     assert batches == 2 and len(hessians) == 1 + 4 * 11
     # A normed input has a mean square of 1, which layer n divides by n + 1.
@@ -154,7 +154,8 @@ def test_hessians_sum_over_a_layers_visits():
 def test_every_optional_part_can_be_switched_off(data, tmp_path):
     names = (
         "XSA_LAST_N LN_SCALE SMEAR_GATE_ENABLED SPARSE_ATTN_GATE_ENABLED NUM_LOOPS PARALLEL_START_LAYER "
-        "EMA_DECAY GRAD_CLIP_NORM WARMDOWN_FRAC MUON_MOMENTUM_WARMUP_STEPS LQER_ENABLED TTT_ENABLED NGRAM_TILT_ENABLED"
+        "EMA_DECAY GRAD_CLIP_NORM WARMDOWN_FRAC MUON_MOMENTUM_WARMUP_STEPS LQER_ENABLED TTT_ENABLED "
+        "NGRAM_TILT_ENABLED MIXER_ENABLED"
     ).split()
     result = run_here(tmp_path, DATA_PATH=data, ITERATIONS=3, NUM_LAYERS=1, **dict.fromkeys(names, 0)).result
     assert list(result["scorers"]) == ["control"] and result["val_bpb"] == result["quantized_bpb"]
