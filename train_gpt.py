@@ -2055,13 +2055,13 @@ def quantize_int6(checkpoint: Checkpoint, export: ExportSettings) -> Arrays:
     """Matrices become `name:codes` and `name:step`, some with a correction. All else becomes float16."""
     stored, errors = {}, {}
     for name, weight in checkpoint.weights.items():
-        if not is_matrix(name):
+        if not is_matrix(name) and name not in ("value_table", "value_projection"):
             stored[name] = weight.half()
             continue
         limit, sigmas = grid_for(name, export)
         reach = torch.maximum(sigmas * weight.std(1), weight.mean(1).abs())  # a constant row has no deviation
         step = float16_step(reach / limit)
-        codes = gptq(weight, checkpoint.hessians[hessian_name(name)], step, limit)
+        codes = gptq(weight, checkpoint.hessians.get(hessian_name(name), torch.eye(weight.size(1))), step, limit)
         stored[f"{name}:codes"], stored[f"{name}:step"] = codes, step[:, None]
         errors[name] = weight - codes * step.float()[:, None]
     worst_first = sorted(errors, key=lambda name: -float(errors[name].norm()))

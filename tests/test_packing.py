@@ -127,7 +127,7 @@ def test_the_packed_script_has_the_same_instructions_on_the_same_lines():
     for readable, short in zip(before, after, strict=True):
         assert (readable.co_name, readable.co_firstlineno) == (short.co_name, short.co_firstlineno)
         assert instructions(readable) == instructions(short)
-    assert len(packed) < 40_000
+    assert len(packed) < len(source) / 4
     assert tg.pack_script(packed) == packed
 
 
