@@ -8,11 +8,12 @@ Contents, in the order of the pipeline:
      5. Optimizer      sharded Muon and AdamW, with the weight average
      6. Training       the schedule, the step, calibration
      7. Quantisation   GPTQ on a uniform grid or on a trellis, and the search that fills the cap
-     8. Artifact       checkpoint, entropy-coded model, counted code
-     9. Scorers        count tables, tilt and Hedge, the n-gram cache, PPM
-    10. Evaluation     the one scoring loop, with per-document test-time training (TTT)
-    11. Fast paths     attention kernels, two Triton kernels, and their check against the plain twins
-    12. Main
+     8. Artifact       the checkpoint and the entropy-coded model, written and checked
+     9. Counted code   this script, packed
+    10. Scorers        count tables, tilt and Hedge, the n-gram cache, PPM, the learnt mixer
+    11. Evaluation     the one scoring loop, with per-document test-time training (TTT)
+    12. Fast paths     attention kernels, two Triton kernels, and their check against the plain twins
+    13. Main
 
 Shapes:
     B  rows in a batch    T  tokens in a row    D  model width    V  vocabulary
@@ -42,6 +43,7 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import signal
 import string
 import struct
@@ -222,7 +224,7 @@ class TrainSettings:
     gptq_reserve_seconds: float = setting(0.5, "Least time kept for calibration; more is kept if it measures slower")
 
     @property
-    def contexts(self) -> list[tuple[int, float]]:
+    def cuts(self) -> list[tuple[int, float]]:
         """Where documents are cut, and until what progress."""
         stages = re.findall(r"(\d+)@([\d.]+)", self.train_seq_schedule)
         return [*((int(tokens), float(until)) for tokens, until in stages), (self.train_seq_len, math.inf)]
@@ -362,6 +364,7 @@ class Settings:
 
 GROUPS: dict[str, Any] = {name: type(group) for name, group in vars(Settings()).items()}
 DECLARED: dict[str, Any] = {f.name.upper(): f for group in GROUPS.values() for f in dataclasses.fields(group)}
+INT6_SETTINGS = Settings().variables("export").keys() - {"QUANTIZER", "COMPRESSOR"}
 
 AS_PUBLISHED = "MIXER_ENABLED=0 QUANTIZER=int6 GPTQ_CALIBRATION_BATCHES=16"
 PRESETS = {
@@ -391,7 +394,7 @@ PRESETS = {
 }
 
 # Other entries' variables, with the one value that describes what we do. None: any value will do.
-FIXED = {
+OTHER_ENTRIES = {
     **dict.fromkeys(("CASEOPS_ENABLED", "NGRAM_BUCKETS"), None),
     **dict.fromkeys(("FUSED_CE_ENABLED", "LQER_ASYM_ENABLED", "TIE_EMBEDDINGS"), True),
     **dict.fromkeys(("BIGRAM_VOCAB_SIZE", "GRADQUANT_ENABLED", "TTT_BETA1"), False),
@@ -435,10 +438,10 @@ def parse_setting(name: str, text: str) -> Any:
 
 def refuse_unknown(name: str, text: str) -> None:
     """Refuse a variable that is not a setting but was meant as one, since ignoring it would spoil an experiment."""
-    if name in FIXED:
-        if FIXED[name] not in (None, TRUTH.get(text.strip().lower().removesuffix(".0"))):
+    if name in OTHER_ENTRIES:
+        if OTHER_ENTRIES[name] not in (None, TRUTH.get(text.strip().lower().removesuffix(".0"))):
             raise UserError(
-                f"{name}={text} asks for something this entry lacks. Remove it, or set it to {FIXED[name]:d}."
+                f"{name}={text} asks for something this entry lacks. Remove it, or set it to {OTHER_ENTRIES[name]:d}."
             )
         return
     ours = name.startswith(OUR_PREFIXES)
@@ -463,13 +466,15 @@ def requested_variables(environ: Mapping[str, str]) -> dict[str, Any]:
     for preset in re.findall(r"[^,\s]+", environ.get("PRESET", "")):
         if preset not in PRESETS:
             raise UserError(f"PRESET={preset} does not exist. Use one or more of: {', '.join(PRESETS)}.")
+        if preset == "record":  # the defaults, which win over earlier presets too
+            texts.clear()
         texts.update(re.findall(r"(\w+)=(\S+)", PRESETS[preset]))
     for name, text in environ.items():
         if text and name in DECLARED:
             texts[name] = text
         elif text:
             refuse_unknown(name, text)
-    if texts.keys() & Settings().variables("export").keys() - {"COMPRESSOR"}:  # these would mean nothing to the trellis
+    if texts.keys() & INT6_SETTINGS:  # these would mean nothing to the trellis
         texts.setdefault("QUANTIZER", "int6")
     return {name: parse_setting(name, text) for name, text in texts.items()}
 
@@ -498,9 +503,12 @@ def check_together(settings: Settings) -> None:
             model.loop_start <= model.loop_end < model.num_layers or not model.num_loops
         ),
         "VE_LAYERS must be below NUM_LAYERS": all(layer < model.num_layers for layer in model.value_layers),
-        f"TRAIN_SEQ_SCHEDULE must move forward, and cut within {MAX_CONTEXT} tokens": (
-            max(train.contexts)[0] <= MAX_CONTEXT and all(a[1] < b[1] for a, b in itertools.pairwise(train.contexts))
+        f"TRAIN_SEQ_SCHEDULE must move forward from 0 to 1, and cut within {MAX_CONTEXT} tokens": (
+            max(train.cuts)[0] <= MAX_CONTEXT
+            and all(a[1] < b[1] and a[1] <= 1 for a, b in itertools.pairwise(train.cuts))
         ),
+        "SWA_ENABLED needs MIN_LR below 0.2 and some WARMDOWN_FRAC": lr_multiplier(1, train) < 0.2
+        or not train.swa_enabled,
         "TRAIN_BATCH_TOKENS must be a multiple of MICRO_BATCHES": train.train_batch_tokens % train.micro_batches == 0,
         "GPTQ_RESERVE_SECONDS must be below MAX_WALLCLOCK_SECONDS": train.gptq_reserve_seconds < budget or not budget,
         "COMPRESSOR zstd needs QUANTIZER int6": export.compressor == "ans" or export.quantizer == "int6",
@@ -580,7 +588,9 @@ class Runtime:
         else:
             keep_freed_memory()
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            patience = datetime.timedelta(days=1)  # the others wait while rank 0 exports
+            # Imported later, it would keep the process group alive, whose threads can then abort the exit.
+            importlib.import_module("torch._dynamo")
+            patience = datetime.timedelta(hours=1 if device.type == "cuda" else 24)  # for rank 0's export and replay
             if device.type == "cuda":
                 dist.init_process_group("nccl", timeout=patience, device_id=device)
             else:
@@ -698,7 +708,8 @@ class Runtime:
             yield from range(jobs)
             return
         store = dist.distributed_c10d._get_default_store()
-        while (job := store.add(f"queue{self.queues_made}", 1) - 1) < jobs:
+        key = f"queue{self.queues_made}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"  # the store outlives a restart
+        while (job := store.add(key, 1) - 1) < jobs:
             yield job
 
 
@@ -800,11 +811,16 @@ class Clock:
         self.start()
 
 
+def stop_signals() -> list[int]:
+    """A kill, Ctrl-C and a closed terminal, unless the user had it ignored, as nohup does."""
+    return [kind for kind in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) if signal.getsignal(kind) != signal.SIG_IGN]
+
+
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Only note SIGTERM and Ctrl-C, so that the ranks can save their work together."""
+    """Only note a wish to stop, so that the ranks can save their work together."""
     noted: list[int] = []
-    before = {kind: signal.signal(kind, lambda kind, _: noted.append(kind)) for kind in (signal.SIGTERM, signal.SIGINT)}
+    before = {kind: signal.signal(kind, lambda kind, _: noted.append(kind)) for kind in stop_signals()}
     try:
         yield noted
     finally:
@@ -825,6 +841,21 @@ def write_whole(path: Path, content: bytes | memoryview) -> None:
         raise Interrupted(f"Cannot write {path}: {error.strerror}.") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def in_threads(work: Callable[[Any], Value], items: Sequence[Any], most: int = 16) -> Iterator[Value]:
+    """The results in order. Worth it for work that lets go of the GIL, as numba's and torch's does."""
+    if most == 1:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(min(most, os.cpu_count() or 1)) as pool:
+        yield from pool.map(work, items)
+
+
+def native(**options: Any) -> Callable[[Any], Any]:
+    """Compile with numba, which NUMBA_CACHE_DIR lets it remember. It cannot for the packed script, which is no file."""
+    cache = "NUMBA_CACHE_DIR" in os.environ and os.path.isfile(native.__code__.co_filename)
+    return numba.njit(nogil=True, cache=cache, **options)
 
 
 def sha256(content: Any) -> str:
@@ -966,6 +997,33 @@ class Split:
         return Split(self.tokens[: stop + 1], self.target_bytes[:stop], self.whole and stop == size)
 
 
+@dataclass(frozen=True)
+class Score:
+    """The one definition of BPB."""
+
+    nats: float
+    tokens: int
+    bytes: int
+
+    @staticmethod
+    def total(nats: np.ndarray, split: Split) -> Score:
+        """Of the split's first len(nats) targets."""
+        return Score(
+            float(nats.sum(dtype=np.float64)), len(nats), int(split.target_bytes[: len(nats)].sum(dtype=np.int64))
+        )
+
+    @property
+    def loss(self) -> float:
+        return self.nats / self.tokens
+
+    @property
+    def bpb(self) -> float:
+        return self.nats / math.log(2) / self.bytes
+
+    def __str__(self) -> str:
+        return f"val_loss:{self.loss:.8f} val_bpb:{self.bpb:.8f}"
+
+
 def piece_bytes(tokenizer: sentencepiece.SentencePieceProcessor, tokens: np.ndarray) -> np.ndarray:
     """The contest's byte count of each target, for shards without a sidecar."""
     ids = range(tokenizer.vocab_size())
@@ -1007,7 +1065,7 @@ def load_validation(dataset: Dataset, vocab_size: int) -> Split:
     return Split(tokens, target_bytes)
 
 
-@numba.njit(nogil=True)
+@native()
 def hash_documents(tokens: np.ndarray, carried: np.uint64) -> tuple[np.ndarray, int]:
     """A hash of each stretch between BOS tokens (0 if empty), the first going on from `carried`; the largest token."""
     count, largest = 1, 0
@@ -1116,6 +1174,12 @@ class RowShape:
     def upload(self, arrays: tuple[np.ndarray, ...], runtime: Runtime) -> Row:
         ids, targets, positions, offsets = map(runtime.upload, arrays)
         return Row(ids, targets, Layout(positions, offsets, self.longest))
+
+
+def synthetic_tokens(count: int, vocab_size: int, document_length: int) -> np.ndarray:
+    tokens = np.random.default_rng(0).integers(min(BOS + 1, vocab_size - 1), vocab_size, count, np.uint16)
+    tokens[::document_length] = BOS
+    return tokens
 
 
 def read_wrapping(shards: Sequence[np.ndarray], start: int, count: int) -> np.ndarray:
@@ -1438,6 +1502,10 @@ def is_layer_matrix(name: str) -> bool:
     return name.rpartition(".")[2] in LAYER_MATRICES
 
 
+def is_matrix(name: str) -> bool:
+    return name == "embedding" or is_layer_matrix(name)
+
+
 def activation_bytes(shape: ModelSettings, dtype: torch.dtype, compiled: bool) -> float:
     """An upper estimate of the memory that one token takes in a forward and backward pass."""
     per_visit = (14 * shape.model_dim + 3 * shape.mlp_dim) * dtype.itemsize
@@ -1645,7 +1713,7 @@ def muon_momentum(step: int, train: TrainSettings) -> float:
 
 def plan_rows(settings: Settings, runtime: Runtime, compiled: bool) -> RowShape:
     """One row for a micro-batch if that fits in memory, or else as few equal rows as do."""
-    shortest, longest = min(settings.train.contexts)[0], max(settings.train.contexts)[0]
+    shortest, longest = min(settings.train.cuts)[0], max(settings.train.cuts)[0]
     tokens = settings.train.train_batch_tokens // settings.train.micro_batches
     fitting = runtime.memory / activation_bytes(settings.model, runtime.train_dtype, compiled)
     if tokens > fitting:
@@ -1731,8 +1799,9 @@ class Trainer:
         step, elapsed, saved, looped, done, context = self.optimizer.count, clock.spent, clock.spent, False, False, 0
         while not done:
             progress = max(step / train.iterations, elapsed / seconds)
-            if context != (context := next(tokens for tokens, until in train.contexts if progress < until)):
-                batches = self.batches(shards, step, context)
+            cut = next(tokens for tokens, until in train.cuts if progress < until)
+            if cut != context:
+                context, batches = cut, self.batches(shards, step, cut)
                 log(f"context:{context} step:{step}")
             if not looped and shape.num_loops and progress >= train.enable_looping_at:
                 looped = True
@@ -1745,14 +1814,11 @@ class Trainer:
             if not math.isfinite(loss):
                 raise RunError(f"The training loss is {loss} at step {step}. Lower the learning rates.")
             done = step == train.iterations or elapsed + 2 * took > seconds  # this step may still run, then the next
-            prefix = f"step:{step}/{train.iterations}"
             if run.train_log_every and (step % run.train_log_every == 0 or step == 1 or done):
-                speed = f"step_avg:{1000 * elapsed / step:.2f}ms tok/s:{step * train.train_batch_tokens / elapsed:.0f}"
-                share = step_flops(self.settings, looped) / took / self.peak_flops
-                log(f"{prefix} train_loss:{loss:.6f} train_time:{1000 * elapsed:.0f}ms {speed} peak_share:{share:.2f}")
+                self.log_step(loss, elapsed, step_flops(self.settings, looped) / took)
             if run.val_loss_every and step % run.val_loss_every == 0:
                 with clock.paused():
-                    log(f"{prefix} {validate(self.model, looped)}")
+                    log(f"step:{step}/{train.iterations} {validate(self.model, looped)}")
             if not done and (stop or 0 < run.save_every_seconds <= elapsed - saved):
                 with clock.paused():
                     self.save_progress(saved := clock.spent)
@@ -1761,6 +1827,14 @@ class Trainer:
         if step < train.iterations:
             log(f"stopping_early: wallclock_cap train_time:{1000 * elapsed:.0f}ms step:{step}/{train.iterations}")
         return looped
+
+    def log_step(self, loss: float, elapsed: float, flops: float) -> None:
+        step, train = self.optimizer.count, self.settings.train
+        self.runtime.log(
+            f"step:{step}/{train.iterations} train_loss:{loss:.6f} train_time:{1000 * elapsed:.0f}ms "
+            f"step_avg:{1000 * elapsed / step:.2f}ms tok/s:{step * train.train_batch_tokens / elapsed:.0f} "
+            f"peak_share:{flops / self.peak_flops:.2f}"
+        )
 
     def save_progress(self, seconds: float) -> None:
         optimizer, state = self.optimizer, self.optimizer.state()
@@ -1848,12 +1922,6 @@ def hessian_shapes(weights: Mapping[str, Sequence[int]], backward: bool) -> dict
     return shapes
 
 
-def synthetic_tokens(count: int, vocab_size: int, document_length: int) -> np.ndarray:
-    tokens = np.random.default_rng(0).integers(min(BOS + 1, vocab_size - 1), vocab_size, count, np.uint16)
-    tokens[::document_length] = BOS
-    return tokens
-
-
 def ready_trainer(settings: Settings, runtime: Runtime) -> tuple[Trainer, float, float]:
     """A warmed-up trainer, the seconds to keep for calibration, and those that its last batch must leave."""
     train, budget = settings.train, settings.train.max_wallclock_seconds or math.inf
@@ -1926,13 +1994,9 @@ SUBSET = np.array([(r & 0o362).bit_count() % 2 + (r & 0o515).bit_count() % 2 * 2
 TRELLIS_ERROR = 0.25  # mean squared, in steps
 QUARTER_OCTAVES = np.array([1, 1.1892071, 1.4142135, 1.6817929], np.float32)  # a level of n stands for 2^(n / 4)
 LEVELS = ("row_steps", "column_steps", "row_sizes", "column_sizes")
-CONTEXTS = 128  # 64 sizes of code, even or odd
+STREAMS = 128  # 64 sizes of code, even or odd
 NEGLIGIBLE_NATS = 1e-5  # a token; finer steps than those that cost this much would only make the file larger
 LEAST_BITS = 2  # a weight; below this no model is worth its training
-
-
-def is_matrix(name: str) -> bool:
-    return name == "embedding" or is_layer_matrix(name)
 
 
 def float16_step(step: Tensor) -> Tensor:
@@ -1940,7 +2004,7 @@ def float16_step(step: Tensor) -> Tensor:
     return step.clamp(2**-24, torch.finfo(torch.float16).max).half()
 
 
-@numba.njit(nogil=True, fastmath=True)
+@native(fastmath=True)
 def viterbi(x: np.ndarray, state: int, costs: np.ndarray) -> int:
     """Replace x by the nearest integers that the trellis allows from this state on. Return the last state."""
     half, errors, before = STATES // 2, np.empty((len(x), 4), np.float32), np.empty((2, STATES), np.float32)
@@ -1966,7 +2030,7 @@ def viterbi(x: np.ndarray, state: int, costs: np.ndarray) -> int:
     return last
 
 
-@numba.njit(nogil=True, fastmath=True)
+@native(fastmath=True)
 def dot(a: np.ndarray, b: np.ndarray, length: int) -> np.float32:
     total = np.float32(0)
     for k in range(length):
@@ -1974,7 +2038,7 @@ def dot(a: np.ndarray, b: np.ndarray, length: int) -> np.float32:
     return total
 
 
-@numba.njit(nogil=True)
+@native()
 def sweep(w: np.ndarray, across: np.ndarray, down: np.ndarray, limit: int) -> np.ndarray:
     """GPTQ: round w, given in steps, to within ±limit, or along the trellis if that is 0. Overwrites w.
 
@@ -2086,7 +2150,7 @@ def sweep_order(rows: int, columns: int) -> np.ndarray:
 def code_sizes(arrays: Arrays, name: str) -> np.ndarray:
     """In the order of the sweep, how large each code is expected to be, as the even one of its two contexts."""
     row_steps, column_steps, row_sizes, column_sizes = (arrays[f"{name}:{part}"].ravel() for part in LEVELS)
-    levels = np.add.outer(row_sizes - row_steps + 4, column_sizes - column_steps).clip(0, CONTEXTS // 2 - 1)
+    levels = np.add.outer(row_sizes - row_steps + 4, column_sizes - column_steps).clip(0, STREAMS // 2 - 1)
     return 2 * levels.astype(np.uint8).ravel()[sweep_order(*levels.shape)]
 
 
@@ -2123,22 +2187,17 @@ class TrellisMatrix:
         levels = {f"{self.name}:{part}": array for part, array in zip(LEVELS, parts, strict=True)}
         codes = codes.ravel()[sweep_order(*codes.shape)]
         contexts = code_sizes(levels, self.name) + (codes & 1).astype(np.uint8)
-        ends = np.bincount(contexts, minlength=CONTEXTS).cumsum()
+        ends = np.bincount(contexts, minlength=STREAMS).cumsum()
         return levels, np.split(codes[contexts.argsort(kind="stable")] >> 1, ends[:-1])
-
-
-def on_all_cores(work: Callable[[Any], Value], items: Sequence[Any]) -> list[Value]:
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        return list(pool.map(work, items))
 
 
 def trellis_quantizer(checkpoint: Checkpoint) -> Callable[[float], Arrays]:
     """From the one constant to the arrays. Matrices become their LEVELS, and all codes of a context one `stream:N`."""
     floats = {name: weight.half().numpy() for name, weight in checkpoint.weights.items() if not is_matrix(name)}
-    matrices = on_all_cores(functools.partial(TrellisMatrix, checkpoint), list(filter(is_matrix, checkpoint.weights)))
+    matrices = list(in_threads(lambda name: TrellisMatrix(checkpoint, name), [*filter(is_matrix, checkpoint.weights)]))
 
     def quantize(coarseness: float) -> Arrays:
-        levels, codes = zip(*on_all_cores(lambda matrix: matrix.round(coarseness), matrices), strict=True)
+        levels, codes = zip(*in_threads(lambda matrix: matrix.round(coarseness), matrices), strict=True)
         streams = {f"stream:{n}": np.concatenate(parts) for n, parts in enumerate(zip(*codes, strict=True))}
         return floats | {key: array for part in (*levels, streams) for key, array in part.items() if array.size}
 
@@ -2163,7 +2222,7 @@ def fill_budget(artifact_at: Callable[[float], bytes], weights: int, room: int, 
     return best
 
 
-@numba.njit(nogil=True)
+@native()
 def follow_trellis(sizes: np.ndarray, symbols: np.ndarray, cursors: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """A matrix's codes in the order of the sweep. The state says which of two streams holds the next one."""
     codes, state = np.empty(len(sizes), np.int16), 0
@@ -2191,7 +2250,7 @@ def dequantize(arrays: Arrays) -> dict[str, Tensor]:
             left, right = (scaled(f"{name}:{side}", f"{name}:{side}_step") for side in ("left", "right"))
             for column, row in zip(left.T, right, strict=True):  # a matrix product could round differently elsewhere
                 weights[name] += np.outer(column, row)
-    streams = [arrays.get(f"stream:{n}", np.zeros(0, np.int16)).ravel() for n in range(CONTEXTS)]
+    streams = [arrays.get(f"stream:{n}", np.zeros(0, np.int16)).ravel() for n in range(STREAMS)]
     symbols, bounds = np.concatenate(streams, dtype=np.int16), np.cumsum([0, *map(len, streams)])
     cursors = bounds[:-1].copy()
     for name in (key.removesuffix(":row_steps") for key in arrays if key.endswith(":row_steps")):
@@ -2209,14 +2268,6 @@ CHECKPOINT_FORMAT = 1
 ARTIFACT_MAGIC, ARTIFACT_FORMAT = b"GOLF", 2
 ARTIFACT_HEAD = struct.Struct("<4sI32s")  # magic, format, SHA-256 of all that follows
 MOST_WEIGHTS, MOST_VISITS, MOST_HEADER_BYTES = 2**28, 4096, 2**24  # so that no file can ask for absurd memory
-# Raw bytes are a fifth smaller than base 85. Triton finds a kernel's source in linecache.
-UNPACKER = b"""#coding:latin-1
-import bz2,linecache
-s=bz2.decompress('''%b'''.encode("latin-1")).decode()
-n="train_gpt.unpacked.py"
-linecache.cache[n]=len(s),None,s.splitlines(True),n
-exec(compile(s,n,"exec"))
-"""
 
 
 @dataclass(frozen=True)
@@ -2391,6 +2442,8 @@ def check_export(settings: Settings, checkpoint: Checkpoint | None, room: int) -
     least = 4096 + sum(math.prod(shapes[name]) * (LEAST_BITS if is_matrix(name) else 16) for name in shapes) // 8
     if settings.export.quantizer == "int6":
         return
+    if 2 * sum(math.prod(shapes[name]) for name in shapes if not is_matrix(name)) > MOST_HEADER_BYTES / 2:
+        raise UserError("QUANTIZER=trellis keeps the value table in float16, and this one is too large. Use int6.")
     if checkpoint and "embedding:output" not in checkpoint.hessians:
         raise UserError("QUANTIZER=trellis needs gradients, which this checkpoint's run did not measure. Use int6.")
     if not checkpoint and least > room:
@@ -2407,6 +2460,20 @@ def export_artifact(checkpoint: Checkpoint, card: Card, room: int, cap: int) -> 
     quantize = trellis_quantizer(checkpoint)
     weights = sum(weight.numel() for name, weight in checkpoint.weights.items() if is_matrix(name))
     return fill_budget(lambda coarseness: pack_artifact(card, quantize(coarseness)), weights, room, 0.0005 * cap)
+
+
+# ======================================================================================================================
+# 9. Counted code
+# ======================================================================================================================
+
+# Raw bytes are a fifth smaller than base 85. Triton finds a kernel's source in linecache.
+UNPACKER = b"""#coding:latin-1
+import bz2,linecache
+s=bz2.decompress('''%b'''.encode("latin-1")).decode()
+n="train_gpt.unpacked.py"
+linecache.cache[n]=len(s),None,s.splitlines(True),n
+exec(compile(s,n,"exec"))
+"""
 
 
 def fixed_names(scope: symtable.SymbolTable) -> set[str]:
@@ -2470,7 +2537,7 @@ def pack_script(source: bytes) -> bytes:
 
 
 # ======================================================================================================================
-# 9. Scorers
+# 10. Scorers
 # ======================================================================================================================
 
 Facts = dict[str, np.ndarray]  # what a scorer's tables said, with a row for each position
@@ -2495,12 +2562,92 @@ class Block(NamedTuple):
     def begin(self) -> int:
         return len(self.tokens) - len(self.targets)
 
+    @property
+    def threads(self) -> int:
+        """For tables, one to a thread. Starting threads would only slow a short block."""
+        return 16 if len(self.targets) >= 4096 else 1
+
     def in_document(self) -> np.ndarray:
         """[n]: each position's distance from the BOS that starts its document."""
         return distances_from_bos(self.tokens, self.begin)
 
 
-@numba.njit(nogil=True)
+class ScorerSetup(NamedTuple):
+    score: ScoreSettings
+    spellings: Sequence[bytes]  # of each token; empty when the tokenizer is not at hand
+    capacity: int  # most positions
+    device: torch.device
+
+
+class Scorer:
+    """Turns the model's distribution p into another, p'. Its gain at a target is ln p'(target) - ln p(target).
+
+    In every stage a position's own target only picks an entry of what the prefix has already fixed.
+    """
+
+    def look_up(self, block: Block) -> Facts:
+        """Before the model runs: read the tables. The fact "queries" [n, Q] holds tokens to ask the model about."""
+        return {}
+
+    def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
+        """In the evaluation loop, in any order: the few numbers to keep of ln p [n, V]."""
+        return log_probs.gather(1, queries)
+
+    def replay(self, block: Block, facts: Facts, observed: Tensor, own: np.ndarray) -> dict[str, np.ndarray]:
+        """Afterwards, in the stream's order: gains [n, A] by name. `own` [n, A] is ln p(target)."""
+        raise NotImplementedError
+
+
+class Scorers:
+    """All the enabled scorers of one stream. Evaluation, audit and proof each go through these three stages."""
+
+    def __init__(self, setup: ScorerSetup) -> None:
+        kinds = {"tilt": Tilt, "cache": Cache, "ppm": PPM, "mixer": Mixer}
+        self.by_name: dict[str, Any] = {name: kinds[name](setup) for name in setup.score.scorers if name in kinds}
+
+    def look_up(self, block: Block) -> list[Facts]:
+        nothing = np.zeros((len(block.targets), 0), np.uint16)
+        return [{"queries": nothing} | scorer.look_up(block) for scorer in self.by_name.values()]
+
+    def observe(self, log_probs: Tensor, targets: Tensor, queries: Sequence[Tensor]) -> list[Tensor]:
+        """ln p(target), and then what each scorer keeps."""
+        pairs = zip(self.by_name.values(), queries, strict=True)
+        return [log_probs.gather(1, targets), *(scorer.observe(log_probs, targets, ids) for scorer, ids in pairs)]
+
+    def replay(self, block: Block, facts: Sequence[Facts], observed: Sequence[Tensor]) -> dict[str, np.ndarray]:
+        """Each scorer's loss [n, A]."""
+        parts = []
+        for at in range(0, len(block.targets), REPLAY_BLOCK):
+            rows = slice(at, at + REPLAY_BLOCK)
+            part = Block(block.tokens[: block.begin + rows.stop], block.targets[rows], block.advance)
+            own = as_doubles(observed[0][rows])
+            nats = {"control": -own}
+            for scorer, known, seen in zip(self.by_name.values(), facts, observed[1:], strict=True):
+                gains = scorer.replay(part, {name: fact[rows] for name, fact in known.items()}, seen[rows], own)
+                nats |= {name: -own - gain for name, gain in gains.items()}
+            parts.append(nats)
+        return {name: np.concatenate([nats.pop(name) for nats in parts]) for name in list(parts[0])}
+
+    def warm_up(self, vocab_size: int, device: torch.device) -> None:
+        """Use up these scorers on 64 synthetic tokens, which compiles the loops that all scorers share."""
+        tokens = synthetic_tokens(65, vocab_size, 64)
+        facts = self.look_up(block := Block(tokens[:-1], tokens[1:, None]))
+        ids = [block.targets, *(known["queries"] for known in facts)]
+        targets, *queries = (torch.from_numpy(x.astype(np.int64)).to(device) for x in ids)
+        uniform = torch.zeros(64, vocab_size, device=device).log_softmax(1)
+        self.replay(block, facts, self.observe(uniform, targets, queries))
+
+
+def rectangle(rows: Sequence[Any], filler: int) -> np.ndarray:
+    width = max(1, *map(len, rows))
+    return np.array([[*row] + [filler] * (width - len(row)) for row in rows], np.int32)
+
+
+def as_doubles(observed: Tensor) -> np.ndarray:
+    return observed.cpu().numpy().astype(np.float64)
+
+
+@native()
 def distances_from_bos(tokens: np.ndarray, begin: int) -> np.ndarray:
     distances, start = np.empty(len(tokens) - begin, np.int32), begin
     while start and tokens[start] != BOS:
@@ -2511,14 +2658,14 @@ def distances_from_bos(tokens: np.ndarray, begin: int) -> np.ndarray:
     return distances
 
 
-@numba.njit(nogil=True)
+@native()
 def extend_key(key: np.uint64, value: int) -> np.uint64:
     """A context's 64-bit key, from that of the context one item shorter. Key 0 stands for no context."""
     mixed = (np.uint64(key) ^ np.uint64(value + 1)) * HASH_MULTIPLIER
     return (mixed ^ (mixed >> np.uint64(29))) * HASH_MULTIPLIER
 
 
-@numba.njit(nogil=True)
+@native()
 def ngram_keys(tokens: np.ndarray, begin: int, length: int) -> np.ndarray:
     """For each position from `begin` on, the key of the `length` tokens that end there."""
     keys, first = np.zeros(len(tokens) - begin, np.uint64), max(begin, length - 1)
@@ -2531,7 +2678,7 @@ def ngram_keys(tokens: np.ndarray, begin: int, length: int) -> np.ndarray:
     return keys
 
 
-@numba.njit(nogil=True)
+@native()
 def word_keys(tokens: np.ndarray, begin: int, words: int, letters: np.ndarray, starts_word: np.ndarray) -> np.ndarray:
     """Keys of the last `words` finished words, lowered and without edge punctuation, and the open word's tokens.
 
@@ -2562,7 +2709,7 @@ def word_keys(tokens: np.ndarray, begin: int, words: int, letters: np.ndarray, s
     return keys
 
 
-@numba.njit(nogil=True)
+@native()
 def find_slot(table: np.ndarray, key: np.uint64) -> int:
     """Where the key is, or the empty slot where it belongs."""
     slot: Any = np.int64(((key >> np.uint64(32)) * np.uint64(len(table))) >> np.uint64(32))
@@ -2571,7 +2718,7 @@ def find_slot(table: np.ndarray, key: np.uint64) -> int:
     return slot
 
 
-@numba.njit(nogil=True)
+@native()
 def walk_counts(
     contexts: np.ndarray, pairs: np.ndarray, keys: np.ndarray, targets: np.ndarray, begin: int, advance: bool
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -2617,16 +2764,7 @@ class Counts:
         return found
 
 
-def in_threads(work: Callable[[Any], Value], items: Sequence[Any], block: Block) -> Iterator[Value]:
-    """A table to a thread, with the results in order. Starting threads would only slow a short block."""
-    if len(block.targets) < 4096:
-        yield from map(work, items)
-        return
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        yield from pool.map(work, items)
-
-
-@numba.njit(nogil=True)
+@native()
 def walk_hedge(
     gains: np.ndarray, clock: np.ndarray, buckets: np.ndarray, state: np.ndarray, rule: tuple, advance: bool
 ) -> np.ndarray:
@@ -2672,32 +2810,6 @@ class Hedge:
         return self.mix(np.stack([np.zeros_like(gains), gains], -1), block)
 
 
-class ScorerSetup(NamedTuple):
-    score: ScoreSettings
-    spellings: Sequence[bytes]  # of each token; empty when the tokenizer is not at hand
-    capacity: int  # most positions
-    device: torch.device
-
-
-class Scorer:
-    """Turns the model's distribution p into another, p'. Its gain at a target is ln p'(target) - ln p(target).
-
-    In every stage a position's own target only picks an entry of what the prefix has already fixed.
-    """
-
-    def look_up(self, block: Block) -> Facts:
-        """Before the model runs: read the tables. The fact "queries" [n, Q] holds tokens to ask the model about."""
-        return {}
-
-    def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
-        """In the evaluation loop, in any order: the few numbers to keep of ln p [n, V]."""
-        return log_probs.gather(1, queries)
-
-    def replay(self, block: Block, facts: Facts, observed: Tensor, own: np.ndarray) -> dict[str, np.ndarray]:
-        """Afterwards, in the stream's order: gains [n, A] by name. `own` [n, A] is ln p(target)."""
-        raise NotImplementedError
-
-
 class Tilt(Scorer):
     """Boosts one hinted token: the usual follower of the last tokens, of the open word, or of the last words."""
 
@@ -2709,7 +2821,9 @@ class Tilt(Scorer):
         sources: list[Any] = [(ngram_keys, (score.token_order - 1,), score.token_threshold, score.token_boost)]
         if score.within_boost or score.word_boost:
             texts = [re.sub("[\ue001-\ue004]", "", s.decode(errors="surrogateescape").lower()) for s in setup.spellings]
-            letters = padded([[ord(c) if c.isalnum() or c >= "\ud800" else ~ord(c) for c in text] for text in texts], 0)
+            letters = rectangle(
+                [[ord(c) if c.isalnum() or c >= "\ud800" else ~ord(c) for c in text] for text in texts], 0
+            )
             starts_word = np.array([spelling.startswith(b" ") for spelling in setup.spellings])
             sources.append((word_keys, (0, letters, starts_word), score.within_tau, score.within_boost))
             sources.append((word_keys, (score.word_order - 2, letters, starts_word), score.word_tau, score.word_boost))
@@ -2724,7 +2838,7 @@ class Tilt(Scorer):
             at, share = at[share >= threshold], share[share >= threshold]
             return at, known["top"][at], share * boost - np.log1p(share * math.expm1(boost)), boost
 
-        size, offers = len(block.targets), list(in_threads(offer, self.sources, block))
+        size, offers = len(block.targets), list(in_threads(offer, self.sources, block.threads))
         hints, boosts, best = np.zeros(size, np.uint16), np.zeros(size), np.full(size, -np.inf)
         for at, tokens, worth, boost in offers:
             better = worth > best[at]
@@ -2759,7 +2873,8 @@ class Cache(Scorer):
             return twice, counts[twice] / known["seen"][twice, None]
 
         depths, shares = np.full(len(block.targets), -1, np.int8), np.zeros(block.targets.shape)
-        for depth, (twice, share) in enumerate(in_threads(shares_after, self.lengths, block)):
+        # At full size a table takes 5 GB while it is walked, so only a few are at once.
+        for depth, (twice, share) in enumerate(in_threads(shares_after, self.lengths, min(3, block.threads))):
             depths[twice], shares[twice] = depth, share
         return {"depths": depths, "shares": shares}
 
@@ -2800,7 +2915,7 @@ class TokenTrie(NamedTuple):
         paths = [[edges.get((s[:depth], byte), -1) for depth, byte in enumerate(s)] for s in spellings]
         sizes = [len(fork) for fork in forks]
         by_edge = np.array([byte for _, byte in edges]), np.repeat(np.arange(len(forks)), sizes)
-        return TokenTrie(padded(spellings, -1), padded(paths, -1), *by_edge, np.cumsum([0, *sizes]))
+        return TokenTrie(rectangle(spellings, -1), rectangle(paths, -1), *by_edge, np.cumsum([0, *sizes]))
 
 
 # PPM's contexts are a tree in one int32 array. Row 0 is the empty context, and a row's children are neighbours.
@@ -2808,7 +2923,7 @@ class TokenTrie(NamedTuple):
 SYMBOL, COUNT, FIRST_CHILD, CHILDREN = range(4)
 
 
-@numba.njit(fastmath=True, error_model="numpy")
+@native(fastmath=True, error_model="numpy")
 def ppm_predict(tree: np.ndarray, full: np.ndarray, contexts: np.ndarray, chances: np.ndarray) -> None:
     """Fill chances [256] by method D with exclusion. `contexts` has each order's row, or -1 if it is new."""
     escape, offered = 1.0, 0
@@ -2835,7 +2950,7 @@ def ppm_predict(tree: np.ndarray, full: np.ndarray, contexts: np.ndarray, chance
         chances[byte] += (chances[byte] == 0) * (escape / max(256 - offered, 1))
 
 
-@numba.njit
+@native()
 def ppm_follow(tree: np.ndarray, full: np.ndarray, contexts: np.ndarray, byte: int, count: bool) -> None:
     """Move the contexts on by one byte, counting it if asked to. Row 0's unused count holds the last row in use."""
     for order in range(len(contexts) - 1, -1, -1):  # longest first, since a row may move when its parent grows
@@ -2862,7 +2977,7 @@ def ppm_follow(tree: np.ndarray, full: np.ndarray, contexts: np.ndarray, byte: i
             contexts[order + 1] = child
 
 
-@numba.njit(fastmath=True, error_model="numpy")
+@native(fastmath=True, error_model="numpy")
 def walk_ppm(state: tuple, trie: tuple, targets: np.ndarray, advance: bool, found: tuple) -> None:
     """At each fork on each target's path, PPM's share for the edge taken and its top chance. Then count the target."""
     (tree, full, contexts), (shares, tops, alone) = state, found
@@ -2900,7 +3015,7 @@ def walk_ppm(state: tuple, trie: tuple, targets: np.ndarray, advance: bool, foun
                 ppm_follow(tree, full, contexts, spellings[token, depth], True)
 
 
-@numba.njit(error_model="numpy")
+@native(error_model="numpy")
 def mix_along_paths(ours: np.ndarray, models: np.ndarray, weights: np.ndarray, scales: np.ndarray) -> np.ndarray:
     """p' / p [n, A, scales], from each fork's two shares and PPM's weight there, [n, A, forks]."""
     ratios = np.ones((len(ours), ours.shape[1], len(scales)))
@@ -2921,7 +3036,7 @@ class PPM(Scorer):
         self.contexts = np.array([0] + [-1] * self.score.ppm_order)
         self.scales, self.alone_nats = Hedge(len(LEARNT_SCALES)), 0.0
         edges, self.limit = self.trie.edges, self.score.ppm_subset_tokens or setup.capacity
-        paths = padded([path[path >= 0] for path in edges], -1)  # [V, most forks]
+        paths = rectangle([path[path >= 0] for path in edges], -1)  # [V, most forks]
         under_edge = np.nonzero(edges >= 0)[0][np.argsort(edges[edges >= 0], kind="stable")]
         edge_starts = np.append(0, np.bincount(edges[edges >= 0]).cumsum()[:-1])
         arrays = paths, under_edge, edge_starts, self.trie.edge_forks, self.trie.fork_starts[:-1]
@@ -2960,7 +3075,7 @@ class PPM(Scorer):
         return {"ppm": self.scales.mix(gains, block) if score.ppm_learnt_weight else gains[..., 0]}
 
 
-@numba.njit(nogil=True)
+@native()
 def trailing_means(values: np.ndarray, means: np.ndarray, rates: np.ndarray) -> np.ndarray:
     """[n, rates, columns]: moving averages of the rows before each row. `means` moves on in place."""
     before = np.empty((len(values), *means.shape), np.float32)
@@ -3061,7 +3176,7 @@ class Mixer(Scorer):
     IN_DOCUMENT = ("tokens", 0), ("tokens", 1), ("tokens", 2), ("tokens", 4), ("guess", 1), ("surprises", 0)
     IN_STREAM = *(("tokens", length) for length in (0, 1, 2, 3, 5, 12)), ("guess", 1)
     CHOICES, SURPRISE_NATS, GATE, SCALES, MEMORY_RATES = 8, 8.0, -5.0, np.array([0, 0.3, 1]), np.array([1, 0.1, 0.01])
-    FIXED = (0, 0.12, 0.28, 0.63, 0.05, -0.09), (-2.1, 0.5, 1, 2.6, 0.1, -0.5)  # document scope's boosts and gates
+    UNLEARNT = (0, 0.12, 0.28, 0.63, 0.05, -0.09), (-2.1, 0.5, 1, 2.6, 0.1, -0.5)  # document scope's boosts and gates
 
     def __init__(self, setup: ScorerSetup) -> None:
         stream = setup.score.ngram_scope == "stream"
@@ -3103,7 +3218,7 @@ class Mixer(Scorer):
         asked = block._replace(targets=np.concatenate([block.targets, choices], 1, dtype=np.int32))
         self.guesses[here] = choices[:, 0]
         self.surprises[here] = np.where(own[:, 0] < -self.SURPRISE_NATS, asked.targets[:, 0], -1)
-        found = list(in_threads(lambda context: self.consult(context, asked), self.contexts, block))
+        found = list(in_threads(lambda context: self.consult(context, asked), self.contexts, block.threads))
         outcomes = np.stack([(own[:, 0] + entropy) / 2, own[:, 0] / 3, *(rows[:, 5] > 0 for rows in found)])
         lately = trailing_means(outcomes.T, self.memory if block.advance else self.memory.copy(), self.MEMORY_RATES)
         arrays = np.column_stack([block.tokens[here], choices]), block.in_document(), lately, *found
@@ -3116,7 +3231,7 @@ class Mixer(Scorer):
         if self.network:
             shifts = self.network(evidence)
         else:
-            boosts, gates = own.new_tensor(self.FIXED)
+            boosts, gates = own.new_tensor(self.UNLEARNT)
             shifts = torch.cat([evidence.excess() @ boosts, F.pad(gates, (1, 0)).expand(len(own), -1)], 1)
         priors = torch.cat([evidence.model[:, :-1], self.GATE + (left / (evidence.facts[:, 0] + 0.5)).log()], 1)
         weights = (priors + shifts).double().softmax(1)[:, None].split([self.CHOICES, 1, len(self.contexts)], 2)
@@ -3141,84 +3256,8 @@ class Mixer(Scorer):
         return {"mixer": self.hedge.mix(diluted, block, None if network else block.in_document())}
 
 
-def padded(rows: Sequence[Any], filler: int) -> np.ndarray:
-    width = max(1, *map(len, rows))
-    return np.array([[*row] + [filler] * (width - len(row)) for row in rows], np.int32)
-
-
-def as_doubles(observed: Tensor) -> np.ndarray:
-    return observed.cpu().numpy().astype(np.float64)
-
-
-class Scorers:
-    """All the enabled scorers of one stream. Evaluation, audit and proof each go through these three stages."""
-
-    def __init__(self, setup: ScorerSetup) -> None:
-        kinds = {"tilt": Tilt, "cache": Cache, "ppm": PPM, "mixer": Mixer}
-        self.by_name: dict[str, Any] = {name: kinds[name](setup) for name in setup.score.scorers if name in kinds}
-
-    def look_up(self, block: Block) -> list[Facts]:
-        nothing = np.zeros((len(block.targets), 0), np.uint16)
-        return [{"queries": nothing} | scorer.look_up(block) for scorer in self.by_name.values()]
-
-    def observe(self, log_probs: Tensor, targets: Tensor, queries: Sequence[Tensor]) -> list[Tensor]:
-        """ln p(target), and then what each scorer keeps."""
-        pairs = zip(self.by_name.values(), queries, strict=True)
-        return [log_probs.gather(1, targets), *(scorer.observe(log_probs, targets, ids) for scorer, ids in pairs)]
-
-    def replay(self, block: Block, facts: Sequence[Facts], observed: Sequence[Tensor]) -> dict[str, np.ndarray]:
-        """Each scorer's loss [n, A]."""
-        parts = []
-        for at in range(0, len(block.targets), REPLAY_BLOCK):
-            rows = slice(at, at + REPLAY_BLOCK)
-            part = Block(block.tokens[: block.begin + rows.stop], block.targets[rows], block.advance)
-            own = as_doubles(observed[0][rows])
-            nats = {"control": -own}
-            for scorer, known, seen in zip(self.by_name.values(), facts, observed[1:], strict=True):
-                gains = scorer.replay(part, {name: fact[rows] for name, fact in known.items()}, seen[rows], own)
-                nats |= {name: -own - gain for name, gain in gains.items()}
-            parts.append(nats)
-        return {name: np.concatenate([nats.pop(name) for nats in parts]) for name in list(parts[0])}
-
-    def warm_up(self, vocab_size: int, device: torch.device) -> None:
-        """Use up these scorers on 64 synthetic tokens, which compiles the loops that all scorers share."""
-        tokens = synthetic_tokens(65, vocab_size, 64)
-        facts = self.look_up(block := Block(tokens[:-1], tokens[1:, None]))
-        ids = [block.targets, *(known["queries"] for known in facts)]
-        targets, *queries = (torch.from_numpy(x.astype(np.int64)).to(device) for x in ids)
-        uniform = torch.zeros(64, vocab_size, device=device).log_softmax(1)
-        self.replay(block, facts, self.observe(uniform, targets, queries))
-
-
-@dataclass(frozen=True)
-class Score:
-    """The one definition of BPB."""
-
-    nats: float
-    tokens: int
-    bytes: int
-
-    @staticmethod
-    def total(nats: np.ndarray, split: Split) -> Score:
-        """Of the split's first len(nats) targets."""
-        return Score(
-            float(nats.sum(dtype=np.float64)), len(nats), int(split.target_bytes[: len(nats)].sum(dtype=np.int64))
-        )
-
-    @property
-    def loss(self) -> float:
-        return self.nats / self.tokens
-
-    @property
-    def bpb(self) -> float:
-        return self.nats / math.log(2) / self.bytes
-
-    def __str__(self) -> str:
-        return f"val_loss:{self.loss:.8f} val_bpb:{self.bpb:.8f}"
-
-
 # ======================================================================================================================
-# 10. Evaluation
+# 11. Evaluation
 # ======================================================================================================================
 
 PHASE_STEP_TOKENS, PHASE_LR, PHASE_MOMENTUM = 32768, 0.001, 0.9
@@ -3308,6 +3347,34 @@ class Adapters:
         rule = np.array([lr, 1 - lr * root * score.ttt_weight_decay, beta, 1 - beta**self.count], np.float32)
         (grad,) = torch.autograd.grad(loss, self.attached)
         self.step(*(x[:n].flatten().detach() for x in (self.weights, self.squares, grad)), self.runtime.upload(rule))
+
+
+class Record:
+    """What the scorers keep of each position, on the device, in whatever order the model gets to them."""
+
+    def __init__(self, tokens: Tensor, scorers: Scorers, queries: Sequence[Tensor], vocab_size: int) -> None:
+        self.tokens, self.scorers, self.queries = tokens, scorers, queries
+        sample = self.observe(tokens.new_zeros(1, vocab_size).float(), tokens.new_zeros(1))
+        self.kept = [x.new_zeros(len(tokens), x.size(1)) for x in sample]  # the last row takes the padding
+        self.times_scored = torch.zeros_like(tokens, dtype=torch.int32)
+
+    def observe(self, log_probs: Tensor, at: Tensor) -> list[Tensor]:
+        queries = [ids[at].long() & 0xFFFF for ids in self.queries]
+        return self.scorers.observe(log_probs, self.tokens[at + 1, None], queries)  # the first look at the targets
+
+    def keep(self, log_probs: Tensor, at: Tensor, real: Tensor) -> None:
+        rows = torch.where(real, at, len(self.tokens) - 1)
+        for kept, observed in zip(self.kept, self.observe(log_probs, at), strict=True):
+            kept.index_copy_(0, rows, observed)
+        self.times_scored.index_add_(0, at, real.int())
+
+    def pooled(self, runtime: Runtime) -> list[Tensor]:
+        times, *observed = (runtime.sum_(x)[:-1] for x in (self.times_scored, *self.kept))
+        if not (times == 1).all():
+            raise RunError("Some targets were not scored exactly once. This is a fault in train_gpt.py.")
+        if not all(x.sum().isfinite() for x in observed):
+            raise RunError("Some scores are not finite. If TTT is on, lower TTT_LORA_LR.")
+        return observed
 
 
 class Evaluator:
@@ -3405,8 +3472,7 @@ class Evaluator:
         runtime, model, weights = self.runtime, self.model, list(self.model.parameters())
         if self.adapters and self.score.ttt_warm_start_a:
             self.adapters.warm_a = last_a
-        fitting = self.memory / activation_bytes(model.shape, model.dtype, compiled=False)
-        size = max(self.window, int(min(fitting, PHASE_STEP_TOKENS / runtime.world + self.window)))
+        size = max(self.window, PHASE_STEP_TOKENS // 8)  # the same rows for any number of ranks
         rows, steps = RowShape(size, self.window, size, padded=False), range(0, len(tokens) - 1, PHASE_STEP_TOKENS)
         optimizer = torch.optim.SGD(model.requires_grad_().parameters(), PHASE_LR, PHASE_MOMENTUM)
         for step, start in enumerate(steps):
@@ -3472,35 +3538,14 @@ class Evaluator:
         rows = len(self.batches(np.full(most, self.window), range(most))[0])
         ids = torch.zeros(max(2, rows), max(2, min(self.window, self.recompute)), dtype=torch.long, device=device)
         self.adapters.reset(range(len(ids)))  # the largest sizes, since kernels are tuned for the first they meet
-        self.adapters.learn(self.predict(ids, 2), ids[:, :2])
-
-
-class Record:
-    """What the scorers keep of each position, on the device, in whatever order the model gets to them."""
-
-    def __init__(self, tokens: Tensor, scorers: Scorers, queries: Sequence[Tensor], vocab_size: int) -> None:
-        self.tokens, self.scorers, self.queries = tokens, scorers, queries
-        sample = self.observe(tokens.new_zeros(1, vocab_size).float(), tokens.new_zeros(1))
-        self.kept = [x.new_zeros(len(tokens), x.size(1)) for x in sample]  # the last row takes the padding
-        self.times_scored = torch.zeros_like(tokens, dtype=torch.int32)
-
-    def observe(self, log_probs: Tensor, at: Tensor) -> list[Tensor]:
-        queries = [ids[at].long() & 0xFFFF for ids in self.queries]
-        return self.scorers.observe(log_probs, self.tokens[at + 1, None], queries)  # the first look at the targets
-
-    def keep(self, log_probs: Tensor, at: Tensor, real: Tensor) -> None:
-        rows = torch.where(real, at, len(self.tokens) - 1)
-        for kept, observed in zip(self.kept, self.observe(log_probs, at), strict=True):
-            kept.index_copy_(0, rows, observed)
-        self.times_scored.index_add_(0, at, real.int())
-
-    def pooled(self, runtime: Runtime) -> list[Tensor]:
-        times, *observed = (runtime.sum_(x)[:-1] for x in (self.times_scored, *self.kept))
-        if not (times == 1).all():
-            raise RunError("Some targets were not scored exactly once. This is a fault in train_gpt.py.")
-        if not all(x.sum().isfinite() for x in observed):
-            raise RunError("Some scores are not finite. If TTT is on, lower TTT_LORA_LR.")
-        return observed
+        failure = ""
+        try:
+            self.adapters.learn(self.predict(ids, 2), ids[:, :2])
+        except Exception as error:  # the training is paid for, and a slow score is better than none
+            failure = repr(error)[:500]
+        if failure := next(filter(None, gather(failure)), ""):
+            self.runtime.log(f"ttt_compile:unavailable ({failure})")
+            self.compiled, self.compiled_layer, self.adapters.step = False, None, adapter_step
 
 
 def load_model(card: Card, weights: Mapping[str, Tensor], runtime: Runtime) -> GPT:
@@ -3570,7 +3615,7 @@ def evaluate_artifact(
 
 
 # ======================================================================================================================
-# 11. Fast paths. Their plain twins are the defaults of Kernels.
+# 12. Fast paths. Their plain twins are the defaults of Kernels.
 # ======================================================================================================================
 
 
@@ -3785,10 +3830,11 @@ def choose_kernels(settings: Settings, runtime: Runtime) -> None:
 
 
 # ======================================================================================================================
-# 12. Main
+# 13. Main
 # ======================================================================================================================
 
 RESULT_FORMAT = 1
+CLOCKS = ("train_seconds", "eval_seconds", "total_seconds")
 
 
 @dataclass(frozen=True)
@@ -3804,6 +3850,7 @@ class Job:
     checkpoint: Checkpoint | None  # given by EXPORT_CHECKPOINT, or left by an earlier start of this run
     artifact: bytes | None  # given by EVAL_ARTIFACT
     leaked_documents: int | None  # None when nothing is trained
+    hardware: str  # of every start, if the run is resumed
 
 
 def read_source(requested: Mapping[str, Any]) -> tuple[Card | None, Checkpoint | None, bytes | None]:
@@ -3844,31 +3891,57 @@ def name_run(settings: Settings) -> Settings:
     return dataclasses.replace(settings, run=named)
 
 
-def claim_folder(run: RunSettings, identity: str) -> Checkpoint | None:
-    """Refuse a folder where the run would overwrite what cost time to make. Return its own earlier checkpoint."""
+@functools.cache
+def own_script() -> tuple[bytes, bytes]:
+    """This file as it is run, and as it is counted."""
+    source = Path(__file__).read_bytes()
+    return source, pack_script(source)
+
+
+def run_identity(settings: Settings, dataset: Dataset, whole: Split, trains: bool) -> str:
+    """What an earlier start must share with this one to be the same run: the code, the training and the data."""
+    shards = [(len(shard), sha256(shard[:32768])) for shard in dataset.shards("train")] if trains else None
+    facts = [sha256(own_script()[1]), settings.run.seed, settings.variables("model", "train"), shards]
+    return sha256(json.dumps([*facts, sha256(whole.tokens)]).encode())
+
+
+def claim_folder(run: RunSettings, identity: str, hardware: str) -> tuple[Checkpoint | None, str]:
+    """Refuse to overwrite what cost time to make. Return this run's earlier checkpoint, and its hardware so far."""
     folder, source = Path(run.artifact_dir), run.export_checkpoint or run.eval_artifact
     if (folder / "result.json").exists():
         raise UserError(f"{folder} holds a finished run. Choose another RUN_ID or ARTIFACT_DIR.")
     folder.mkdir(parents=True, exist_ok=True)
     claim = os.open(folder / "unfinished", os.O_RDWR | os.O_CREAT, 0o666)  # stays open and locked until we exit
-    try:
-        os.lockf(claim, os.F_TLOCK, 0)
-    except (BlockingIOError, PermissionError):
-        raise UserError(f"Another process is running in {folder}. Choose another RUN_ID or ARTIFACT_DIR.") from None
-    if os.read(claim, len(identity)) == identity.encode():
-        path = folder / "checkpoint.pt"
-        return Checkpoint.from_bytes(path.read_bytes(), str(path)) if path.exists() and not source else None
+    with contextlib.suppress(OSError):  # some cluster file systems have no locks
+        try:
+            os.lockf(claim, os.F_TLOCK, 0)
+        except (BlockingIOError, PermissionError):
+            raise UserError(f"Another process is running in {folder}. Choose another RUN_ID or ARTIFACT_DIR.") from None
     if source and Path(source).resolve().parent == folder.resolve():
-        return None
+        return None, hardware
     ways = {"model.golf": "EVAL_ARTIFACT", "checkpoint.pt": "EXPORT_CHECKPOINT", "progress.bin": ""}
-    for name, variable in ways.items():
-        if (folder / name).exists():
-            raise UserError(
-                f"{folder} holds an unfinished run with other settings or data. Continue it with "
-                f"{f'{variable}={folder / name}' if variable else 'its own'}, or choose another RUN_ID or ARTIFACT_DIR."
-            )
-    os.pwrite(claim, identity.encode(), 0)
-    return None
+    saved = [name for name in ways if (folder / name).exists()]
+    owner, *earlier = os.read(claim, 1 << 16).decode(errors="replace").split("\n")
+    if saved and owner != identity:
+        way = f"{ways[saved[0]]}={folder / saved[0]}" if ways[saved[0]] else "those"
+        raise UserError(
+            f"{folder} holds an unfinished run with other settings, code or data. Continue it with {way}, "
+            "or choose another RUN_ID or ARTIFACT_DIR."
+        )
+    machines = dict.fromkeys([*(earlier if saved else []), hardware])
+    os.ftruncate(claim, os.pwrite(claim, "\n".join([identity, *machines]).encode(), 0))
+    path = folder / "checkpoint.pt"
+    checkpoint = Checkpoint.from_bytes(path.read_bytes(), str(path)) if path.exists() and not source else None
+    return checkpoint, ", then ".join(machines)
+
+
+def log_idle_variables(environ: Mapping[str, str], settings: Settings, runtime: Runtime) -> None:
+    requested, final = requested_variables(environ), settings.variables()
+    for name in sorted(name for name, text in environ.items() if text):
+        if name in requested and requested[name] != final[name]:
+            runtime.log(f"no_effect:{name} (the file was made with {final[name]})")
+        elif name in OTHER_ENTRIES or (name in INT6_SETTINGS and settings.export.quantizer != "int6"):
+            runtime.log(f"no_effect:{name}")
 
 
 def check_job(environ: Mapping[str, str], device: torch.device) -> Job:
@@ -3887,20 +3960,25 @@ def check_job(environ: Mapping[str, str], device: torch.device) -> Job:
         split = whole.head(run.val_docs, run.val_tokens)
         if not split.target_bytes.any():
             raise UserError("The validation documents to be scored hold no text. Raise VAL_DOCS, or use other data.")
-    if len(set(gather((sha256(whole.tokens), json.dumps(settings.stored()))))) > 1:
-        raise UserError("The nodes have different settings or validation data. Give them all the same.")
+        identity = run_identity(settings, dataset, whole, trains=not card)
+    steering = run.val_docs, run.val_tokens, run.val_loss_every, run.save_every_seconds, run.compile, run.triton_kernels
+    if len(set(gather((identity, json.dumps(settings.stored()), steering, *runtime.attentions)))) > 1:
+        raise UserError("The nodes have different settings, code, kernels or data. Give them all the same.")
     leaked = None if card else check_training_shards(dataset, whole, settings.model.vocab_size, runtime)
-    trained_on = [] if card else [len(shard) for shard in dataset.shards("train")]
-    identity = [run.seed, settings.variables("model", "train"), trained_on, sha256(whole.tokens), bool(card)]
-    checkpoint = on_rank_zero(lambda: claim_folder(run, sha256(json.dumps(identity).encode()))) or checkpoint
-    runtime.log_path = Path(run.artifact_dir, "train.log")
-    final = settings.variables()
-    for name in sorted(name for name, text in environ.items() if text):
-        if name in FIXED:
-            runtime.log(f"no_effect:{name}")
-        elif name in requested and requested[name] != final[name]:
-            runtime.log(f"no_effect:{name} (the file was made with {final[name]})")
-    return Job(settings, runtime, dataset, split, Path(run.artifact_dir), card, checkpoint, artifact, leaked)
+    resumed, hardware = on_rank_zero(lambda: claim_folder(run, identity, f"{runtime.world} x {runtime.hardware}"))
+    folder = Path(run.artifact_dir)
+    runtime.log_path = folder / "train.log"
+    log_idle_variables(environ, settings, runtime)
+    return Job(settings, runtime, dataset, split, folder, card, resumed or checkpoint, artifact, leaked, hardware)
+
+
+def check_disk(settings: Settings, folder: Path) -> None:
+    """Refuse now what would otherwise fail once the training is paid for."""
+    shapes = weight_shapes(settings.model)
+    weights, hessians = (sum(map(math.prod, x.values())) for x in (shapes, hessian_shapes(shapes, backward=True)))
+    needed = 4 * (8 * weights + hessians)  # two saves while one replaces the other, and the checkpoint
+    if (free := shutil.disk_usage(folder).free) + sum(path.stat().st_size for path in folder.iterdir()) < needed:
+        raise UserError(f"The run needs {needed >> 20} MiB in {folder}, which has {free >> 20}. Free some space.")
 
 
 def describe_data(job: Job) -> dict[str, Any]:
@@ -3924,6 +4002,8 @@ def build_artifact(job: Job, code_bytes: int) -> tuple[bytes, dict[str, Any]]:
         return job.artifact, {"prequant_bpb": None, "steps": job.card.steps, "train_seconds": None}
     cap = settings.run.submission_size_cap
     check_export(settings, job.checkpoint, cap - code_bytes)
+    if not job.checkpoint:
+        on_rank_zero(lambda: check_disk(settings, job.folder))
     validate = functools.partial(plain_score, split=job.split, settings=settings, runtime=runtime)
     checkpoint = job.checkpoint or train_model(settings, job.dataset, runtime, validate)
     card = dataclasses.replace(checkpoint.card, settings=settings.stored())
@@ -3971,59 +4051,58 @@ def write_results(result: dict[str, Any], job: Job) -> None:
         (job.folder / name).unlink(missing_ok=True)
 
 
-def run_job(job: Job) -> dict[str, Any]:
-    settings, runtime, log, started = job.settings, job.runtime, job.runtime.log, time.perf_counter()
-    cap, headline = settings.run.submission_size_cap, settings.score.headline
-    source = Path(__file__).read_bytes()
-    code, data = pack_script(source), describe_data(job)
-    hardware = f"{runtime.world} x {runtime.hardware}"
-    choose_kernels(settings, runtime)
-    software = {"python": platform.python_version(), "torch": torch.__version__, **runtime.kernel_names}
-    log(f"run_id:{settings.run.run_id} headline_scorer:{headline} hardware:{hardware} data:{job.dataset.folder}")
-    for facts in (software | {"score_dtype": runtime.score_dtype}, data, settings.variables()):
-        log(" ".join(f"{name}:{value}" for name, value in facts.items()))
-
-    artifact, figures = build_artifact(job, len(code))
-    on_rank_zero(lambda: write_whole(job.folder / "model.golf", artifact))
-    on_rank_zero(lambda: write_whole(job.folder / "train_gpt.packed.py", code))
-    if source != code:
-        on_rank_zero(lambda: write_whole(job.folder / "train_gpt.readable.py", source))
-    size = len(artifact) + len(code)
-    log(f"Total submission size: {size} bytes (model:{len(artifact)} code:{len(code)} cap:{cap})")
-    scores, quantized, eval_seconds, documents = evaluate_artifact(artifact, job.dataset, settings, runtime)
+def score_job(job: Job, artifact: bytes) -> dict[str, Any]:
+    """The part of the result that the evaluation gives."""
+    scores, quantized, seconds, documents = evaluate_artifact(artifact, job.dataset, job.settings, job.runtime)
     on_rank_zero(lambda: write_whole(job.folder / "documents.npz", documents))
-    result = {
-        "format": RESULT_FORMAT,
+    headline = job.settings.score.headline
+    return {
         "val_bpb": scores[headline].bpb,
         "val_loss": scores[headline].loss,
         "scorer": headline,
         "scorers": {name: {"bpb": score.bpb, **vars(score)} for name, score in scores.items()},
         "quantized_bpb": quantized.bpb,
-        **figures,
-        "eval_seconds": eval_seconds,
-        "total_seconds": time.perf_counter() - started,
-        "model_bytes": len(artifact),
-        "code_bytes": len(code),
-        "artifact_bytes": size,
-        "code_sha256": sha256(code),
-        "source_sha256": sha256(source),
-        "artifact_sha256": sha256(artifact),
-        **data,
-        "hardware": hardware,
-        "software": software,
-        "settings": settings.variables(),
+        "eval_seconds": seconds,
     }
-    broken = broken_limits(result, cap)
-    result["within_limits"] = not broken
+
+
+def store_submission(job: Job, artifact: bytes) -> dict[str, Any]:
+    """Write the counted files, and return their sizes and hashes."""
+    source, code = own_script()
+    on_rank_zero(lambda: write_whole(job.folder / "model.golf", artifact))
+    on_rank_zero(lambda: write_whole(job.folder / "train_gpt.packed.py", code))
+    if source != code:
+        on_rank_zero(lambda: write_whole(job.folder / "train_gpt.readable.py", source))
+    size, cap = len(artifact) + len(code), job.settings.run.submission_size_cap
+    job.runtime.log(f"Total submission size: {size} bytes (model:{len(artifact)} code:{len(code)} cap:{cap})")
+    hashes = {"code_sha256": sha256(code), "source_sha256": sha256(source), "artifact_sha256": sha256(artifact)}
+    return {"model_bytes": len(artifact), "code_bytes": len(code), "artifact_bytes": size, **hashes}
+
+
+def run_job(job: Job) -> dict[str, Any]:
+    settings, runtime, log, started = job.settings, job.runtime, job.runtime.log, time.perf_counter()
+    run_id, cap, data = settings.run.run_id, settings.run.submission_size_cap, describe_data(job)
+    log(f"run_id:{run_id} headline_scorer:{settings.score.headline} hardware:{job.hardware} data:{job.dataset.folder}")
+    choose_kernels(settings, runtime)
+    software = {"python": platform.python_version(), "torch": torch.__version__, **runtime.kernel_names}
+    for facts in (software | {"score_dtype": runtime.score_dtype}, data, settings.variables()):
+        log(" ".join(f"{name}:{value}" for name, value in facts.items()))
+
+    artifact, training = build_artifact(job, len(own_script()[1]))
+    files = store_submission(job, artifact)
+    result = {"format": RESULT_FORMAT, **score_job(job, artifact), **training, **files, **data}
+    result |= {"total_seconds": time.perf_counter() - started, "within_limits": not broken_limits(result, cap)}
+    result |= {"hardware": job.hardware, "software": software, "settings": settings.variables()}
     on_rank_zero(lambda: write_results(result, job))
-    for limit in broken:
+
+    for limit in broken_limits(result, cap):
         log(f"over_limit {limit}")
-    times = " ".join(f"{name}:{value:.1f}" for name, value in result.items() if name.endswith("_seconds") and value)
-    label = "final" if job.split.whole else "final_subset"
-    log(f"{label} scorer:{headline} {scores[headline]} artifact_bytes:{size} {times} files:{job.folder}")
-    if size > cap:
+    score = "scorer:{scorer} val_loss:{val_loss:.8f} val_bpb:{val_bpb:.8f} artifact_bytes:{artifact_bytes}"
+    times = " ".join(f"{name}:{result[name]:.1f}" for name in CLOCKS if result[name])
+    log(f"{'final' if job.split.whole else 'final_subset'} {score.format(**result)} {times} files:{job.folder}")
+    if (excess := result["artifact_bytes"] - cap) > 0:
         raise RunError(
-            f"Code plus model is {size - cap} bytes over the cap of {cap}. The files are kept: export the checkpoint "
+            f"Code plus model is {excess} bytes over the cap of {cap}. The files are kept: export the checkpoint "
             "again with EXPORT_CHECKPOINT and a larger cap or, under int6, larger MLP_, ATTN_ or EMBED_CLIP_SIGMAS."
         )
     return result
@@ -4042,7 +4121,8 @@ def report_error(error: RunError, job: Job | None) -> None:
     message = f"error: {error}"
     if isinstance(error, Interrupted):
         message += f" The same command continues the run: {continuing_command()}"
-    print(message, file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # the terminal may be what has gone
+        print(message, file=sys.stderr, flush=True)
     if job and job.runtime.rank == 0:
         with contextlib.suppress(OSError), (job.folder / "train.log").open("a", encoding="utf-8") as log:
             print(message, file=log)
@@ -4052,7 +4132,8 @@ def main() -> int:
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(help_text())
         return 0
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for kind in stop_signals():
+        signal.signal(kind, signal.default_int_handler)
     job, status = None, 0
     try:
         try:
@@ -4073,7 +4154,11 @@ def main() -> int:
         if isinstance(error, RuntimeError) and not lost_rank:
             raise
         with deferred_signals():
-            cause = "Another rank has gone" if lost_rank else str(error) or "Stopped by a signal"
+            cause = (
+                f"Lost touch with another rank ({' '.join(str(error).split())})"
+                if lost_rank
+                else str(error) or "Stopped by a signal"
+            )
             report_error(Interrupted(f"{cause}."), job)
             os._exit(1)
     return status

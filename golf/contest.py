@@ -15,7 +15,7 @@ BYTES_TOLERANCE = 0.001  # tokenizers differ a little in what they count, and th
 def other_conditions(run: Run) -> list[str]:
     """Where the run was not made on the contest's hardware or data."""
     result, found = run.result, []
-    if not re.match(r"8 x .*\bH100\b", result["hardware"]):
+    if not all(re.match(r"8 x .*\bH100\b", start) for start in result["hardware"].split(", then ")):
         found.append(f"ran on {result['hardware']}, not on 8 x H100")
     documents, size = result["scored_documents"], result["scored_bytes"]
     if documents != VALIDATION_DOCUMENTS or not math.isclose(size, VALIDATION_BYTES, rel_tol=BYTES_TOLERANCE):

@@ -131,7 +131,7 @@ class ByteSpreading(tg.PPM):
         ]
         edges = np.arange(256 * len(nodes))
         forks = edges % 256, edges // 256, 256 * np.arange(len(nodes) + 1)
-        self.trie = tg.TokenTrie(self.trie.spellings, tg.padded(paths, -1), *forks)
+        self.trie = tg.TokenTrie(self.trie.spellings, tg.rectangle(paths, -1), *forks)
         self.paths, self.limit = torch.from_numpy(self.trie.edges), setup.capacity
 
     def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:

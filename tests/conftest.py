@@ -1,9 +1,15 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
-from support import finished_run, prepare, story_documents, write_jsonl
+
+# Before numba is imported. The processes that a worker starts then share its compiled loops.
+NUMBA_CACHE = tempfile.TemporaryDirectory()
+os.environ["NUMBA_CACHE_DIR"] = NUMBA_CACHE.name
+
+from support import finished_run, prepare, story_documents, write_jsonl  # noqa: E402
 
 torch.set_num_threads(1)  # the tests run side by side
 

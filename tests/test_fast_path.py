@@ -114,6 +114,19 @@ def test_r5_ttt_never_recompiles_or_waits_after_warm_up(monkeypatch, graphs):
         evaluator.run_model(split, record, None)
 
 
+def test_ttt_goes_on_uncompiled_if_the_compiler_fails(monkeypatch, capsys):
+    settings, split = settings_for(VOCAB_SIZE=64, **SHALLOW), split_of(tg.synthetic_tokens(121, 64, 60))
+    model, runtime = random_model(settings), cpu_runtime(settings)
+    expected = tg.Evaluator(model, True, settings, runtime, []).nats(split)["control"]
+    monkeypatch.setattr(tg.Runtime, "flash", True)
+    monkeypatch.setattr(runtime, "compiles", lambda repays_on_cpu: True)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: lambda *arguments: 1 / 0)
+    evaluator = tg.Evaluator(model, True, settings, runtime, [])
+    evaluator.warm_up()
+    assert "ttt_compile:unavailable (ZeroDivisionError" in capsys.readouterr().out
+    assert evaluator.nats(split)["control"].tolist() == expected.tolist()
+
+
 def test_flash_attention_3_gets_the_arguments_of_its_interface(monkeypatch):
     def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal=False):
         assert causal and cu_seqlens_q is cu_seqlens_k and cu_seqlens_q.dtype == torch.int32

@@ -51,7 +51,8 @@ def test_two_nodes_with_their_own_folders_give_the_one_node_result(smoke_run, da
     for node in "01":
         shutil.copytree(data, tmp_path / node / "data")
     nodes = [start(cwd=tmp_path / node, nodes=[*meeting, f"--node_rank={node}"], RUN_ID="run") for node in "01"]
-    assert [ended(node).returncode for node in nodes] == [0, 0]
+    for done in [ended(node) for node in nodes]:
+        assert done.returncode == 0, done.stderr
     run = Run(tmp_path / "0" / "runs" / "run")
     assert run.result["hardware"].startswith("2 x") and not (tmp_path / "1" / "runs").exists()
     assert run.losses == pytest.approx(smoke_run.losses, abs=1e-4)
@@ -81,6 +82,17 @@ tg.GPT.summed_loss = lambda *arguments: loss(*arguments) * (float("nan") if rank
     done = launch(patched_script(tmp_path, patch), ranks=2, DATA_PATH=data, ARTIFACT_DIR=tmp_path / "run")
     assert done.returncode != 0 and done.stderr.count("error: The training loss is nan at step 1") == 1
     assert not (tmp_path / "run" / "checkpoint.pt").exists()
+
+
+def test_no_thread_of_the_process_group_is_left_to_abort_the_exit(data, tmp_path):
+    patch = """
+import atexit, pathlib
+threads = lambda: [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+atexit.register(lambda: print("threads:", threads()))
+"""
+    done = launch(patched_script(tmp_path, patch), ranks=2, DATA_PATH=data, ARTIFACT_DIR=tmp_path / "run", ITERATIONS=1)
+    assert done.returncode == 0 and done.stdout.count("threads:") == 2
+    assert "gloo" not in done.stdout.partition("threads:")[2]
 
 
 def test_a_mistake_that_only_one_rank_sees_is_reported_once(data, tmp_path):

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import types
 
 import pytest
 from support import checked_job, ended, finished_run, launch, patched_script, run_here, start
@@ -47,7 +48,7 @@ def only_whole_files(folder):
 
 @pytest.mark.parametrize(
     ("stage", "signal", "steps_repeated"),
-    [("training", "SIGINT", 0), ("calibration", "SIGTERM", 0), ("scoring", "SIGTERM", 0)]
+    [("training", "SIGINT", 0), ("calibration", "SIGTERM", 0), ("scoring", "SIGHUP", 0)]
     + [(stage, "SIGKILL", stage == "calibration") for stage in STAGES],
 )
 def test_a_killed_run_continues_to_the_unbroken_result(unbroken, data, tmp_path, stage, signal, steps_repeated):
@@ -74,7 +75,7 @@ def test_when_a_rank_is_killed_the_others_exit_and_any_number_continue(
     done = launch(script, ranks=2, ARTIFACT_DIR=tmp_path / "run", **options)
     assert done.returncode != 0 and only_whole_files(tmp_path / "run")
     if victims == [1]:
-        cause = "(Another rank has gone|Stopped by a signal)"
+        cause = "(Lost touch with another rank|Stopped by a signal)"
         assert re.search(
             f"error: {cause}.* continues the run: .* torchrun --standalone --nproc_per_node=2", done.stderr
         )
@@ -88,6 +89,7 @@ def test_two_ranks_continue_what_one_began(unbroken, data, tmp_path):
     launch(signalling_script(tmp_path, "training", "SIGTERM", [0]), ARTIFACT_DIR=tmp_path / "run", **options)
     run = finished_run(tmp_path / "run", ranks=2, **options)
     assert "resumed step:4" in run.log and run.losses == pytest.approx(unbroken.losses, abs=1e-4)
+    assert re.fullmatch("1 x .*, then 2 x .*", run.result["hardware"])
 
 
 def interrupt_training(folder, monkeypatch, **options):
@@ -120,6 +122,9 @@ def test_only_the_same_run_continues_and_only_from_an_intact_file(data, tmp_path
     saved = (tmp_path / "progress.bin").read_bytes()
     with pytest.raises(tg.UserError, match="unfinished run with other settings"):
         checked_job(tmp_path, DATA_PATH=data, MATRIX_LR=0.01, **SMALL)
+    with monkeypatch.context() as patch, pytest.raises(tg.UserError, match="unfinished run with other"):
+        patch.setattr(tg, "own_script", lambda: (b"edited", b"edited"))
+        checked_job(tmp_path, DATA_PATH=data, **SMALL)
     for damaged in (saved[:-1], b"", saved[:99] + bytes([saved[99] ^ 1]) + saved[100:], b"GOLFPRG2" + saved[8:]):
         (tmp_path / "progress.bin").write_bytes(damaged)
         with pytest.raises(tg.UserError, match=r"progress\.bin is damaged"):
@@ -134,6 +139,13 @@ def test_a_full_disk_is_named_and_loses_nothing_that_was_saved(unbroken, data, t
     assert only_whole_files(tmp_path) and not (tmp_path / name).exists()
     run = run_here(tmp_path, DATA_PATH=data, **SMALL)
     assert run.result["artifact_sha256"] == unbroken.result["artifact_sha256"] and len(run.losses) <= 7
+
+
+def test_a_disk_too_small_for_the_run_is_refused_before_training(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(tg.shutil, "disk_usage", lambda path: types.SimpleNamespace(free=100_000))
+    with pytest.raises(tg.UserError, match="Free some space"):
+        run_here(tmp_path, DATA_PATH=data, **SMALL)
+    assert "train_loss" not in (tmp_path / "train.log").read_text()
 
 
 def test_a_log_that_cannot_grow_stops_every_rank(data, tmp_path):

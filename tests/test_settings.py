@@ -48,6 +48,7 @@ def test_usual_spellings_of_a_whole_number(text):
         ("VE_LAYERS", "7;8", "joined by commas"),
         ("TRAIN_SEQ_SCHEDULE", "1024", "tokens@until"),
         ("TRAIN_SEQ_SCHEDULE", "64@0.5,128@0.2", "must move forward"),
+        ("TRAIN_SEQ_SCHEDULE", "64@10,128@70", "from 0 to 1"),
         ("NGRAM_ENT_RANGE", "0.95", "below 1"),
         ("NUM_HEADS", "3", "MODEL_DIM=32 NUM_HEADS=3"),
         ("NUM_LAYERS", "4", "LOOP_END=5 NUM_LAYERS=4"),
@@ -68,6 +69,7 @@ def test_later_presets_win_and_variables_win_over_all():
     assert (joined.train.matrix_lr, joined.train.iterations, joined.model.model_dim) == (0.026, 8, 64)
     assert settings_for(PRESET="smoke,demo").model.model_dim == settings_for(PRESET="demo").model.model_dim
     assert settings_for(PRESET="record") == tg.Settings()
+    assert settings_for(PRESET="pr2050,record").stored() == tg.Settings().stored()
 
 
 def test_the_headline_scorer_must_be_enabled():
@@ -76,6 +78,11 @@ def test_the_headline_scorer_must_be_enabled():
     assert settings_for(NGRAM_TILT_ENABLED=0, MIXER_ENABLED=0).score.headline == "control"
     with pytest.raises(tg.UserError, match="NGRAM_TILT_ENABLED"):
         settings_for(NGRAM_TILT_ENABLED=0, SCORER="tilt")
+
+
+def test_swa_that_would_never_sample_is_refused():
+    with pytest.raises(tg.UserError, match="SWA_ENABLED needs MIN_LR"):
+        settings_for(SWA_ENABLED=1, MIN_LR=0.2)
 
 
 def test_help_lists_every_setting():

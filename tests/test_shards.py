@@ -39,7 +39,9 @@ def documents(count, seed):
 
 def test_the_contests_shards_give_the_contests_counts(outside, tmp_path):
     contest = {"DATA_PATH": outside / "contest/sp1024", "TOKENIZER_PATH": outside / "contest/fineweb_1024_bpe.model"}
-    result = run_here(tmp_path, VAL_DOCS=0, VAL_TOKENS=0, TTT_ENABLED=0, MODEL_DIM=16, **contest, **QUICK).result
+    result = run_here(
+        tmp_path, VAL_DOCS=0, VAL_TOKENS=0, TTT_ENABLED=0, MODEL_DIM=16, MIXER_ENABLED=0, **contest, **QUICK
+    ).result
     assert (result["scored_tokens"], result["scored_bytes"], result["full_validation"]) == (1_040_297, 2_504_867, True)
 
 
