@@ -1,7 +1,8 @@
 """The plain way to train and adapt this model, for speed.py to compare with. It shares no arithmetic with ours.
 
 Competent eager PyTorch: three attention products, SDPA for each document, library optimizers, and the published TTT,
-which runs every document of a batch, with the head and its loss, over the whole window for every chunk.
+which runs the model, the head and its loss over the whole window for every chunk. Unlike the published form it drops
+finished documents from a batch, since in a small sample their lengths differ far more than in the contest's split.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -173,9 +174,11 @@ def whole_window_ttt(model: PlainModel, visits: Sequence[int], split: tg.Split, 
         for begin in range(0, lengths.max(), score.ttt_chunk_size):
             end = begin + score.ttt_chunk_size
             positions = np.arange(max(0, end - score.ttt_eval_seq_len), end)
+            starts, lengths = starts[lengths[:, 0] > begin], lengths[lengths[:, 0] > begin]
+            live = [{name: (a[: len(starts)], b[: len(starts)]) for name, (a, b) in lora.items()} for lora in loras]
             at = torch.from_numpy(starts + np.minimum(positions, lengths - 1)).to(device)
             layout = tg.Layout(torch.arange(len(positions), device=device)[None])
-            losses = model(tg.Row(tokens[at], tokens[at + 1], layout), visits, loras)[:, begin - end :]
+            losses = model(tg.Row(tokens[at], tokens[at + 1], layout), visits, live)[:, begin - end :]
             real = np.arange(begin, end) < lengths
             nats[(starts + np.arange(begin, end))[real]] = losses.detach().cpu().numpy()[real]
             if end < lengths.max():

@@ -17,7 +17,6 @@ import train_gpt as tg
 
 GPU_STEP = {"PRESET": "record", "TRAIN_BATCH_TOKENS": "98304", "MICRO_BATCHES": "1"}
 CPU_STEP = {"PRESET": "demo", "MAX_WALLCLOCK_SECONDS": "1200"}  # long enough to be compiled
-ENTRY_TTT: dict[str, object] = {"TTT_BATCH_SIZE": 32}
 # Our schedules, as CHUNK:GROWTH:RECOMPUTE. The rate follows the first chunk, so a token weighs the same in all.
 CURVE = {"exact": f"48:0:{tg.MAX_CONTEXT}", "fast": "48:0:16"}
 
@@ -85,10 +84,14 @@ def time_ttt(proxy: Proxy, curve: dict[str, str]) -> dict[str, Any]:
         rate = own.ttt_lora_lr * (first_chunk / own.ttt_chunk_size) ** 0.5
         decay = own.ttt_weight_decay * (first_chunk / own.ttt_chunk_size) ** 0.5
         chosen = {"TTT_CHUNK_SIZE": first_chunk, "TTT_CHUNK_GROWTH": growth, "TTT_LORA_LR": rate}
-        return quiet | chosen | {"TTT_ENABLED": 1, "TTT_RECOMPUTE": recompute, "TTT_WEIGHT_DECAY": decay}
+        return (
+            quiet
+            | chosen
+            | {"TTT_ENABLED": 1, "TTT_BATCH_SIZE": 32, "TTT_RECOMPUTE": recompute, "TTT_WEIGHT_DECAY": decay}
+        )
 
     frozen = proxy.evaluator(quiet | {"TTT_ENABLED": 0, "EVAL_SEQ_LEN": own.ttt_eval_seq_len}).nats(split)["control"]
-    entry = proxy.evaluator(schedule(CURVE["exact"]) | ENTRY_TTT)
+    entry = proxy.evaluator(schedule(CURVE["exact"]))
     assert entry.adapters
     plain = PlainModel(proxy.model, proxy.settings({}), compiled=runtime.on_gpu)
     if runtime.on_gpu:
