@@ -2710,9 +2710,14 @@ def word_keys(tokens: np.ndarray, begin: int, words: int, letters: np.ndarray, s
 
 
 @native()
+def first_slot(slots: int, key: np.uint64) -> Any:
+    return np.int64(((key >> np.uint64(32)) * np.uint64(slots)) >> np.uint64(32))
+
+
+@native()
 def find_slot(table: np.ndarray, key: np.uint64) -> int:
     """Where the key is, or the empty slot where it belongs."""
-    slot: Any = np.int64(((key >> np.uint64(32)) * np.uint64(len(table))) >> np.uint64(32))
+    slot = first_slot(len(table), key)
     while table[slot]["key"] and table[slot]["key"] != key:
         slot = slot + 1 if slot + 1 < len(table) else 0
     return slot
@@ -2724,6 +2729,9 @@ def walk_counts(
 ) -> tuple[np.ndarray, np.ndarray]:
     facts, counts = np.zeros(len(keys), FOLLOWERS), np.zeros(targets.shape, np.int32)
     for i in range(len(keys)):
+        if i % 32 == 0:  # touched together, the next entries come from memory side by side
+            for ahead in range(i, min(i + 32, len(keys))):
+                facts[ahead]["key"] = contexts[first_slot(len(contexts), keys[ahead])]["key"]
         if not keys[i]:
             continue
         slot = find_slot(contexts, keys[i])
