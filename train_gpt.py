@@ -369,7 +369,7 @@ INT6_SETTINGS = Settings().variables("export").keys() - {"QUANTIZER", "COMPRESSO
 AS_PUBLISHED = "MIXER_ENABLED=0 QUANTIZER=int6 GPTQ_CALIBRATION_BATCHES=16"
 PRESETS = {
     "record": "",
-    "pr2050": f"{AS_PUBLISHED} QK_GAIN_INIT=5 MATRIX_LR=0.026",
+    "pr2050": f"{AS_PUBLISHED} QK_GAIN_INIT=5 MATRIX_LR=0.026 WITHIN_BOOST=0.75 WORD_BOOST=0.75",
     "pr1854": f"""{AS_PUBLISHED}
         QK_GAIN_INIT=5 MATRIX_LR=0.026 BETA2=0.95 WARMDOWN_FRAC=0.75 SPARSE_ATTN_GATE_SCALE=1 MLP_CLIP_SIGMAS=12
         EMBED_CLIP_SIGMAS=15 EVAL_SEQ_LEN=2048 TTT_EVAL_SEQ_LEN=2048 TTT_LORA_RANK=96 TTT_LORA_LR=1e-4 TTT_BETA2=0.999
@@ -2922,19 +2922,25 @@ class TokenTrie(NamedTuple):
         edges = {edge: number for number, edge in enumerate(itertools.chain(*forks))}
         paths = [[edges.get((s[:depth], byte), -1) for depth, byte in enumerate(s)] for s in spellings]
         sizes = [len(fork) for fork in forks]
-        by_edge = np.array([byte for _, byte in edges]), np.repeat(np.arange(len(forks)), sizes)
+        by_edge = np.array([byte for _, byte in edges], np.int32), np.repeat(np.arange(len(forks)), sizes)
         return TokenTrie(rectangle(spellings, -1), rectangle(paths, -1), *by_edge, np.cumsum([0, *sizes]))
 
 
 # PPM's contexts are a tree in one int32 array. Row 0 is the empty context, and a row's children are neighbours.
-# Orders 0 and 1 have a hundred children or more, so their counts are also kept in full rows, which SIMD reads faster.
+# Orders 0 and 1 have a hundred children or more, so their counts and places are also kept in full rows of 256.
+# These loops allocate nothing, so they can do without numba's reference counting (_nrt), which doubles their time.
 SYMBOL, COUNT, FIRST_CHILD, CHILDREN = range(4)
 
 
-@native(fastmath=True, error_model="numpy")
-def ppm_predict(tree: np.ndarray, full: np.ndarray, contexts: np.ndarray, chances: np.ndarray) -> None:
-    """Fill chances [256] by method D with exclusion. `contexts` has each order's row, or -1 if it is new."""
-    escape, offered = 1.0, 0
+@native(fastmath=True, error_model="numpy", _nrt=False)
+def ppm_predict(state: tuple, contexts: np.ndarray, wanted: np.ndarray, enough: float, chances: np.ndarray) -> None:
+    """Fill chances [256] by method D with exclusion. `contexts` has each order's row, or -1 if it is new.
+
+    It stops early once the wanted bytes have their chances and the others have less than `enough` between them.
+    """
+    (tree, full, _), escape, offered = state, 1.0, 0
+    for order in range(len(contexts)):  # touched together, the rows come from memory side by side
+        chances[order] = tree[tree[max(contexts[order], 0), FIRST_CHILD], COUNT]
     chances.fill(0)
     for order in range(len(contexts) - 1, -1, -1):
         row, total = contexts[order], 0.0
@@ -2954,18 +2960,25 @@ def ppm_predict(tree: np.ndarray, full: np.ndarray, contexts: np.ndarray, chance
                 symbol = np.uint8(tree[child, SYMBOL])
                 chances[symbol] += (2 * tree[child, COUNT] - 1) * (chances[symbol] == 0) * (escape / (2 * total))
         escape, offered = escape * (tree[row, CHILDREN] - offered) / (2 * total), tree[row, CHILDREN]
+        known = 0
+        while known < len(wanted) and chances[wanted[known]]:
+            known += 1
+        if known == len(wanted) and escape < enough:
+            return
     for byte in range(256):
         chances[byte] += (chances[byte] == 0) * (escape / max(256 - offered, 1))
 
 
-@native()
-def ppm_follow(tree: np.ndarray, full: np.ndarray, contexts: np.ndarray, byte: int, count: bool) -> None:
+@native(_nrt=False)
+def ppm_follow(state: tuple, contexts: np.ndarray, byte: int, count: bool) -> None:
     """Move the contexts on by one byte, counting it if asked to. Row 0's unused count holds the last row in use."""
+    tree, full, places = state
     for order in range(len(contexts) - 1, -1, -1):  # longest first, since a row may move when its parent grows
         row, child = contexts[order], -1
         if row >= 0 and (count or order + 1 < len(contexts)):
             first, size = tree[row, FIRST_CHILD], tree[row, CHILDREN]
-            child = first
+            short = tree[row, SYMBOL] if order else 256
+            child = first + (places[short, byte] if order < 2 else 0)
             while child < first + size and tree[child, SYMBOL] != byte:
                 child += 1
             if child == first + size and not count:
@@ -2980,18 +2993,17 @@ def ppm_follow(tree: np.ndarray, full: np.ndarray, contexts: np.ndarray, byte: i
             if count:
                 tree[child, COUNT] += 1
                 if order < 2:
-                    full[tree[row, SYMBOL] if order else 256, byte] += 1
+                    full[short, byte], places[short, byte] = full[short, byte] + 1, child - tree[row, FIRST_CHILD]
         if order + 1 < len(contexts):
             contexts[order + 1] = child
 
 
-@native(fastmath=True, error_model="numpy")
-def walk_ppm(state: tuple, trie: tuple, targets: np.ndarray, advance: bool, found: tuple) -> None:
-    """At each fork on each target's path, PPM's share for the edge taken and its top chance. Then count the target."""
-    (tree, full, contexts), (shares, tops, alone) = state, found
+@native(fastmath=True, error_model="numpy", _nrt=False)
+def walk_ppm(state: tuple, scratch: tuple, trie: tuple, targets: np.ndarray, rule: tuple, found: tuple) -> None:
+    """At each fork on each target's path, PPM's share for the edge taken and if it is confident. Then count the target."""
+    (advance, threshold), (shares, confident, alone) = rule, found
     spellings, edges, edge_bytes, edge_forks, fork_starts = trie
-    chances, ahead, known_at = np.empty(256), contexts.copy(), np.full(len(fork_starts), -1)
-    edge_chances, fork_totals, fork_tops = np.empty(len(edge_bytes)), np.empty(len(known_at)), np.empty(len(known_at))
+    contexts, ahead, chances, edge_chances, known_at, fork_totals, fork_tops = scratch
     for i, a in np.ndindex(targets.shape):
         token, passed = targets[i, a], 0
         for order in range(len(contexts)):
@@ -3001,11 +3013,14 @@ def walk_ppm(state: tuple, trie: tuple, targets: np.ndarray, advance: bool, foun
             if byte < 0:
                 break
             if depth:
-                ppm_follow(tree, full, ahead, spellings[token, depth - 1], False)
+                ppm_follow(state, ahead, spellings[token, depth - 1], False)
             fork = edge_forks[edge]
             fresh = edge >= 0 and known_at[fork] != i  # alternatives share their forks
             if fresh or advance:
-                ppm_predict(tree, full, ahead, chances)
+                wanted = (
+                    edge_bytes[fork_starts[fork] : fork_starts[fork + 1]] if fresh else spellings[token, depth:][:1]
+                )
+                ppm_predict(state, ahead, wanted, threshold, chances)
                 alone[i] -= math.log(chances[byte])
             if fresh:
                 total, top = 0.0, 0
@@ -3016,11 +3031,11 @@ def walk_ppm(state: tuple, trie: tuple, targets: np.ndarray, advance: bool, foun
                     total += edge_chances[sibling]
                 known_at[fork], fork_totals[fork], fork_tops[fork] = i, total, np.int32(top).view(np.float32)
             if edge >= 0:
-                shares[i, a, passed], tops[i, a, passed] = edge_chances[edge] / fork_totals[fork], fork_tops[fork]
-                passed += 1
+                shares[i, a, passed] = edge_chances[edge] / fork_totals[fork]
+                confident[i, a, passed], passed = fork_tops[fork] >= np.float32(threshold), passed + 1
         for depth in range(spellings.shape[1] * advance):
             if spellings[token, depth] >= 0:
-                ppm_follow(tree, full, contexts, spellings[token, depth], True)
+                ppm_follow(state, contexts, spellings[token, depth], True)
 
 
 @native(error_model="numpy")
@@ -3040,7 +3055,7 @@ class PPM(Scorer):
 
     def __init__(self, setup: ScorerSetup) -> None:
         self.score, self.trie = setup.score, TokenTrie.build(setup.spellings)
-        self.tree, self.full = np.zeros((1, 4), np.int32), np.zeros((257, 256))
+        self.tree, self.full = np.zeros((1, 4), np.int32), (np.zeros((257, 256)), np.zeros((257, 256), np.uint8))
         self.contexts = np.array([0] + [-1] * self.score.ppm_order)
         self.scales, self.alone_nats = Hedge(len(LEARNT_SCALES)), 0.0
         edges, self.limit = self.trie.edges, self.score.ppm_subset_tokens or setup.capacity
@@ -3052,7 +3067,7 @@ class PPM(Scorer):
 
     def look_up(self, block: Block) -> Facts:
         shape = (*block.targets.shape, self.paths.size(1))
-        found = np.zeros(shape, np.float32), np.zeros(shape, np.float32), np.zeros(len(block.targets))
+        found = np.zeros(shape, np.float32), np.zeros(shape, bool), np.zeros(len(block.targets))
         stop = min(len(block.targets), self.limit - block.begin)
         for at in range(0, stop, 256):
             part = slice(at, min(at + 256, stop))
@@ -3060,10 +3075,12 @@ class PPM(Scorer):
             if (room := used + 256 * self.trie.spellings.shape[1] * len(self.contexts) * 256) > len(self.tree):
                 self.tree, old = np.zeros((2 * room, 4), np.int32), self.tree
                 self.tree[:used] = old[:used]
-            state = self.tree, self.full, self.contexts
-            walk_ppm(state, tuple(self.trie), block.targets[part], block.advance, tuple(x[part] for x in found))
+            state, rule = (self.tree, *self.full), (block.advance, self.score.ppm_conf_threshold)
+            by_fork = np.full((3, len(self.trie.fork_starts)), -1.0)
+            scratch = self.contexts, self.contexts.copy(), np.empty(256), np.empty(len(self.trie.edge_bytes)), *by_fork
+            walk_ppm(state, scratch, (*self.trie,), block.targets[part], rule, tuple(x[part] for x in found))
         self.alone_nats += block.advance * found[2].sum()
-        return {"shares": found[0], "confident": found[1] >= np.float32(self.score.ppm_conf_threshold)}
+        return {"shares": found[0], "confident": found[1]}
 
     def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
         """The model's own share for each edge on the targets' paths. Masses are sums, so that none cancels to 0."""

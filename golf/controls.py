@@ -130,7 +130,7 @@ class ByteSpreading(tg.PPM):
             [256 * nodes.setdefault(s[:at], len(nodes)) + byte for at, byte in enumerate(s)] for s in setup.spellings
         ]
         edges = np.arange(256 * len(nodes))
-        forks = edges % 256, edges // 256, 256 * np.arange(len(nodes) + 1)
+        forks = (edges % 256).astype(np.int32), edges // 256, 256 * np.arange(len(nodes) + 1)
         self.trie = tg.TokenTrie(self.trie.spellings, tg.rectangle(paths, -1), *forks)
         self.paths, self.limit = torch.from_numpy(self.trie.edges), setup.capacity
 
