@@ -3000,7 +3000,7 @@ def ppm_follow(state: tuple, contexts: np.ndarray, byte: int, count: bool) -> No
 
 @native(fastmath=True, error_model="numpy", _nrt=False)
 def walk_ppm(state: tuple, scratch: tuple, trie: tuple, targets: np.ndarray, rule: tuple, found: tuple) -> None:
-    """At each fork on each target's path, PPM's share for the edge taken and if it is confident. Then count the target."""
+    """At each fork on a target's path, PPM's share for the edge taken, and its confidence. Then count the target."""
     (advance, threshold), (shares, confident, alone) = rule, found
     spellings, edges, edge_bytes, edge_forks, fork_starts = trie
     contexts, ahead, chances, edge_chances, known_at, fork_totals, fork_tops = scratch

@@ -38,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return command.run(parser.parse_intermixed_args(words[1:]))
     except RunError as error:
         message, status = str(error), error.status
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        return 1
     except OSError as error:
         message, status = f"Cannot use {error.filename or 'a file'}: {error.strerror or error}.", 2
     except ModuleNotFoundError as error:
