@@ -108,7 +108,7 @@ def test_three_optimizer_steps(monkeypatch, muon_dtype, prefix, worst, median, l
 @pytest.mark.parametrize(("lr", "key"), [(0.004, "token_loss_ttt"), (0, "token_loss_frozen")])
 def test_test_time_training(monkeypatch, lr, key):
     toy_ttt = {"TTT_CHUNK_SIZE": 8, "TTT_EVAL_SEQ_LEN": 28, "TTT_LORA_RANK": 4, "TTT_LORA_ALPHA": 7.2}
-    settings, split = settings_for(**TOY, **toy_ttt, TTT_LORA_LR=lr), split_of(TTT["tokens"])
+    settings, split = settings_for(**TOY, **toy_ttt, TTT_LORA_LR=lr, NGRAM_TILT_ENABLED=0), split_of(TTT["tokens"])
     assert (split.starts.tolist(), split.lengths.tolist()) == (
         TTT["doc_start"].tolist(),
         TTT["doc_num_targets"].tolist(),
