@@ -3017,10 +3017,8 @@ def walk_ppm(state: tuple, scratch: tuple, trie: tuple, targets: np.ndarray, rul
             fork = edge_forks[edge]
             fresh = edge >= 0 and known_at[fork] != i  # alternatives share their forks
             if fresh or advance:
-                wanted = (
-                    edge_bytes[fork_starts[fork] : fork_starts[fork + 1]] if fresh else spellings[token, depth:][:1]
-                )
-                ppm_predict(state, ahead, wanted, threshold, chances)
+                siblings = edge_bytes[fork_starts[fork] : fork_starts[fork + 1]]
+                ppm_predict(state, ahead, siblings if fresh else spellings[token, depth:][:1], threshold, chances)
                 alone[i] -= math.log(chances[byte])
             if fresh:
                 total, top = 0.0, 0
@@ -3320,11 +3318,8 @@ class Adapters:
         self.sites = [*sites, (visits, "embedding", shape.vocab_size)]
         self.shapes = [(rank, shape.model_dim)] * len(self.sites) + [(size, rank) for _, _, size in self.sites]
         self.sizes = [rows * columns for rows, columns in self.shapes]
-        self.a_size, self.bound, self.seed = (
-            sum(self.sizes[: len(self.sites)]),
-            shape.model_dim**-0.5,
-            settings.run.seed,
-        )
+        self.a_size = sum(self.sizes[: len(self.sites)])
+        self.bound, self.seed = shape.model_dim**-0.5, settings.run.seed
         self.sequence = torch.zeros(0, device=runtime.device)
         self.warm_a: Tensor | None = None
         self.scale = self.sequence.new_full((), score.ttt_lora_alpha / rank)
@@ -3410,13 +3405,14 @@ class Evaluator:
         self.visits, self.runtime, self.spellings = model.shape.visits(looped), runtime, spellings
         self.window = score.ttt_eval_seq_len if score.ttt_enabled else score.eval_seq_len
         self.recompute = score.ttt_recompute if score.ttt_caches else self.window
-        fused_step = score.ttt_enabled and runtime.flash and runtime.compiles(repays_on_cpu=False)
-        self.compiled = fused_step and not score.ttt_caches
+        compiles = score.ttt_enabled and runtime.flash and runtime.compiles(repays_on_cpu=False)
+        self.compiled = compiles and not score.ttt_caches  # the layers; the adapters' step compiles either way
+        # One graph for each kind of layer, at any batch and window.
         self.compiled_layer = torch.compile(Layer.forward, dynamic=True, fullgraph=True) if self.compiled else None
         self.memory = min(gather(runtime.memory))  # all ranks must form the same batches
         self.adapters = None
         if score.ttt_enabled:
-            self.adapters = Adapters(model, len(self.visits), settings, runtime, fused_step)
+            self.adapters = Adapters(model, len(self.visits), settings, runtime, compiles)
         phases, prefix = score.phased_ttt_num_phases, score.phased_ttt_prefix_docs * score.ttt_enabled
         self.phase_ends = sorted({prefix * phase // phases for phase in range(1, phases + 1)} - {0})  # in documents
         self.model = copy.deepcopy(model) if self.phase_ends else model
@@ -3450,9 +3446,8 @@ class Evaluator:
         while len(order):
             window = min(self.window, lengths[order[0]])
             run = min(window, self.recompute + self.chunk_size(lengths[order[0]]))
-            fitting = int(
-                self.memory / ((run + (window - run) / 4) * token_bytes + adapter_bytes)
-            )  # cached ones are light
+            document_bytes = (run + (window - run) / 4) * token_bytes + adapter_bytes  # cached tokens are light
+            fitting = int(self.memory / document_bytes)
             batch, order = np.split(order, [max(1, min(fitting, self.score.ttt_batch_size))])
             batches.append(batch)
         return batches
@@ -3541,7 +3536,7 @@ class Evaluator:
     def nats(self, split: Split, clock: Clock | None = None) -> dict[str, np.ndarray]:
         """Each scorer's loss at each target. Tables and replay are rank 0's work, so the other ranks get nothing."""
         runtime, block = self.runtime, Block(split.tokens[:-1], split.tokens[1:, None])
-        scorers = self.scorers = self.make_scorers(len(block.targets))
+        scorers = self.scorers = self.make_scorers(len(block.targets))  # kept for the ppm_mix line
         facts = scorers.look_up(block) if runtime.rank == 0 else []
         queries = [runtime.share(facts[i]["queries"] if facts else None) for i in range(len(scorers.by_name))]
         record = Record(runtime.upload(split.tokens.astype(np.int64)), scorers, queries, self.model.shape.vocab_size)
@@ -4136,9 +4131,8 @@ def run_job(job: Job) -> dict[str, Any]:
 def continuing_command() -> str:
     variables = [f"{name}={shlex.quote(text)}" for name, text in os.environ.items() if name in DECLARED]
     ranks, here = (os.environ.get(name, "1") for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
-    launcher = (
-        "python" if ranks == "1" else f"torchrun {'--standalone' if ranks == here else '...'} --nproc_per_node={here}"
-    )
+    nodes = "--standalone" if ranks == here else "..."
+    launcher = "python" if ranks == "1" else f"torchrun {nodes} --nproc_per_node={here}"
     return " ".join([*variables, launcher, shlex.quote(sys.argv[0])])
 
 
@@ -4179,12 +4173,8 @@ def main() -> int:
         if isinstance(error, RuntimeError) and not lost_rank:
             raise
         with deferred_signals():
-            cause = (
-                f"Lost touch with another rank ({' '.join(str(error).split())})"
-                if lost_rank
-                else str(error) or "Stopped by a signal"
-            )
-            report_error(Interrupted(f"{cause}."), job)
+            cause = " ".join(str(error).split()) or "Stopped by a signal"
+            report_error(Interrupted(f"Lost touch with another rank ({cause})." if lost_rank else f"{cause}."), job)
             os._exit(1)
     return status
 
