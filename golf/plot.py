@@ -6,11 +6,13 @@ import re
 import statistics
 import sys
 import textwrap
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -41,18 +43,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def kind_of(array_name: str) -> str:
+    return re.sub(r"^layers\.\d+\.", "", array_name.partition(":")[0])
+
+
+def trellis_shares(arrays: tg.Arrays) -> Counter[str]:
+    """Matrices share the streams, so each is charged the code lengths of the symbols that it takes from them."""
+    streams = [arrays.get(f"stream:{n}", np.zeros(0, np.int16)) for n in range(tg.STREAMS)]
+    symbols, bounds = np.concatenate(streams, dtype=np.int16), np.cumsum([0, *map(len, streams)])
+    histograms = [np.unique(stream, return_inverse=True, return_counts=True) for stream in streams]
+    bits = np.cumsum(np.concatenate([[0], *(np.log2(len(which) / counts[which]) for _, which, counts in histograms)]))
+    shares, cursors = Counter[str](), bounds[:-1].copy()
+    for name in (key.removesuffix(":row_steps") for key in arrays if key.endswith(":row_steps")):
+        before = bits[cursors].sum()
+        tg.follow_trellis(tg.code_sizes(arrays, name), symbols, cursors, bounds[1:])
+        shares[kind_of(name)] += int((bits[cursors].sum() - before) / 8)
+    return shares
+
+
 def byte_shares(artifact: bytes) -> dict[str, int]:
-    """What each kind of weight costs, summed over the layers: the bytes that packing saves without it."""
+    """What each kind of weight costs, summed over the layers. Under int6, the bytes that packing saves without it."""
     card, arrays = tg.unpack_artifact(artifact)
-    kinds = {name: re.sub(r"^layers\.\d+\.", "", name.partition(":")[0]) for name in arrays}
     values, whole = sum(array.size for array in arrays.values()), len(tg.pack_artifact(card, arrays))
-    shares = {}
-    for kind in dict.fromkeys(kinds.values()):
-        others = {name: array for name, array in arrays.items() if kinds[name] != kind}
+    shares = trellis_shares(arrays)
+    for kind in sorted(set(map(kind_of, arrays)) - {"stream", *shares}):
+        others = {name: array for name, array in arrays.items() if kind_of(name) != kind}
         if sum(array.size for array in others.values()) <= (1 - LEAST_SHARE) * values:
             shares[kind] = whole - len(tg.pack_artifact(card, others))
-    largest_first = dict(sorted(shares.items(), key=lambda share: -share[1]))
-    return largest_first | {"small arrays, header": len(artifact) - sum(shares.values())}
+    return dict(shares.most_common()) | {"small arrays, header": len(artifact) - shares.total()}
 
 
 def note(message: object) -> None:

@@ -225,3 +225,11 @@ def test_the_plot_shows_the_runs_figures(golf, copy_run, smoke_run, tmp_path):
     assert sum(widths) == pytest.approx(result["artifact_bytes"]) and min(widths) > 0 and len(widths) > 4
     golf("plot", run.folder, copy_run("b"), "--out", "new/plot.png")
     assert (tmp_path / "new/plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("folder", ["format1", "format2"])
+def test_the_plot_charges_each_kind_of_matrix_its_bytes_under_either_quantiser(folder):
+    artifact = (ROOT / "tests" / folder / "model.golf").read_bytes()
+    shares = plot.byte_shares(artifact)
+    assert set(shares) >= {"embedding", "mlp_up", "query"} and "stream" not in shares
+    assert sum(shares.values()) == len(artifact) and min(shares.values()) > 0 and shares["mlp_up"] > shares["key"]
