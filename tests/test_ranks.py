@@ -86,13 +86,14 @@ tg.GPT.summed_loss = lambda *arguments: loss(*arguments) * (float("nan") if rank
 
 def test_no_thread_of_the_process_group_is_left_to_abort_the_exit(data, tmp_path):
     patch = """
-import atexit, pathlib
-threads = lambda: [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
-atexit.register(lambda: print("threads:", threads()))
+import atexit, subprocess
+threads = lambda: subprocess.getoutput(f"cat /proc/{os.getpid()}/task/*/comm")  # cat goes on if a thread has just ended
+atexit.register(lambda: os.write(1, f"threads:{threads()!r}".encode()))
 """
     done = launch(patched_script(tmp_path, patch), ranks=2, DATA_PATH=data, ARTIFACT_DIR=tmp_path / "run", ITERATIONS=1)
     assert done.returncode == 0 and done.stdout.count("threads:") == 2
-    assert "gloo" not in done.stdout.partition("threads:")[2]
+    threads = done.stdout.partition("threads:")[2]
+    assert "python" in threads and "gloo" not in threads
 
 
 def test_a_mistake_that_only_one_rank_sees_is_reported_once(data, tmp_path):
