@@ -32,6 +32,7 @@ import dataclasses
 import datetime
 import difflib
 import functools
+import gc
 import hashlib
 import importlib
 import io
@@ -76,6 +77,7 @@ Value = TypeVar("Value")
 BOS = 1
 CONTEST_SECONDS = 600  # for training, and again for evaluation
 MAX_CONTEXT = 32768  # rows of the rotary table
+CGROUPS = Path("/sys/fs/cgroup")
 
 
 class RunError(Exception):
@@ -88,6 +90,10 @@ class UserError(RunError):
     """A mistake in the settings or the files. The message names the cause and the fix."""
 
     status = 2
+
+
+class DoesNotFit(UserError):
+    """The settings are sound, but ask for more time, memory, disk or bytes than there are."""
 
 
 class Interrupted(RunError):
@@ -551,7 +557,8 @@ class Runtime:
     def __init__(self, run: RunSettings, device: torch.device) -> None:
         self.device = device
         self.on_gpu = device.type != "cpu"
-        self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.distributed = dist.is_initialized()
+        self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if self.distributed else (0, 1)
         self.log_path: Path | None = None
         self.queues_made = 0
         self.compile_mode = run.compile
@@ -585,16 +592,15 @@ class Runtime:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(device)
             torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape, and TTT has hundreds
-        else:
-            keep_freed_memory()
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        keep_freed_memory()
+        # Also for one rank, so that a trial on one GPU runs the collectives that eight will.
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 or dist.is_torchelastic_launched():
             # Imported later, it would keep the process group alive, whose threads can then abort the exit.
             importlib.import_module("torch._dynamo")
-            patience = datetime.timedelta(hours=1 if device.type == "cuda" else 24)  # for rank 0's export and replay
             if device.type == "cuda":
-                dist.init_process_group("nccl", timeout=patience, device_id=device)
+                dist.init_process_group("nccl", timeout=patience(device), device_id=device)
             else:
-                dist.init_process_group("gloo", timeout=patience)
+                dist.init_process_group("gloo", timeout=patience(device))
         return device
 
     @staticmethod
@@ -647,7 +653,7 @@ class Runtime:
         """Rank 0's uint16 array [rows, columns] on every rank's device, with the same bits in int16."""
         shape = gather(None if ids is None else ids.shape)[0] or ()
         tensor = self.upload(np.zeros(shape, np.int16) if ids is None else np.ascontiguousarray(ids).view(np.int16))
-        if self.world > 1 and tensor.numel():
+        if self.distributed and tensor.numel():
             dist.broadcast(tensor.view(-1).view(torch.uint8), 0)  # no backend takes int16
         return tensor
 
@@ -657,8 +663,17 @@ class Runtime:
 
     def costs(self, graphs_before: int) -> str:
         """For the log, at the end of a clock."""
-        peak = torch.cuda.max_memory_allocated() if self.device.type == "cuda" else 0
-        return f"compiled_on_clock:{graphs_compiled() - graphs_before} peak_gpu_memory:{peak >> 20}MiB"
+        return f"compiled_on_clock:{graphs_compiled() - graphs_before} peak_gpu_memory:{self.peak_memory() >> 20}MiB"
+
+    def peak_memory(self) -> int:
+        """The most bytes that tensors have taken on the GPU."""
+        return torch.cuda.max_memory_allocated() if self.device.type == "cuda" else 0
+
+    def release_memory(self) -> None:
+        """Between stages, whose tensors have other sizes and could not reuse the GPU's cached blocks."""
+        if self.device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
 
     @contextlib.contextmanager
     def tensor_core_float32(self) -> Iterator[None]:
@@ -671,13 +686,13 @@ class Runtime:
             torch.set_float32_matmul_precision(before)
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        if self.world > 1:
+        if self.distributed:
             dist.all_reduce(tensor)
         return tensor
 
     def start_collective(self, name: str, output: Tensor, source: Tensor) -> Callable[[], object]:
         """Start "reduce_scatter" or "all_gather", and return the function that waits for it."""
-        if self.world == 1:
+        if not self.distributed:
             output.copy_(source)
             return lambda: None
         names = {"reduce_scatter": "reduce_scatter_tensor", "all_gather": "all_gather_into_tensor"}  # before 2.13
@@ -701,16 +716,89 @@ class Runtime:
 
         return result
 
-    def queue(self, jobs: int) -> Iterator[int]:
-        """Hand out the numbers below `jobs` in order, each to the first rank that is free."""
-        self.queues_made += 1
-        if self.world == 1:
-            yield from range(jobs)
-            return
-        store = dist.distributed_c10d._get_default_store()
-        key = f"queue{self.queues_made}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"  # the store outlives a restart
-        while (job := store.add(key, 1) - 1) < jobs:
+
+def patience(device: torch.device) -> datetime.timedelta:
+    """How long a rank waits for the others. Rank 0 exports alone."""
+    return datetime.timedelta(hours=1 if device.type == "cuda" else 24)
+
+
+class JobQueue:
+    """Numbered jobs. Each goes to the first rank that is free, and its result to rank 0, for which no rank waits.
+
+    Notices go through the launcher's key-value store. Results go from host to host over gloo: a pending NCCL send
+    would occupy the GPU. All ranks make and close a queue together.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.rank = runtime.rank
+        self.own_results: dict[int, Tensor] = {}  # rank 0's, until it collects them
+        self.sending: dict[int, Any] = {}  # another rank's
+        self.group = None
+        self.store: dist.Store = dist.HashStore()
+        if runtime.distributed:
+            self.group = dist.new_group(backend="gloo", timeout=patience(runtime.device))
+            runtime.queues_made += 1
+            prefix = f"queue{runtime.queues_made}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"  # stores outlive runs
+            self.store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+
+    def take(self, jobs: range) -> Iterator[int]:
+        """This rank's share of the jobs. The next one is claimed only when it is asked for."""
+        while (job := jobs.start + self.store.add(f"asked/{jobs.start}", 1) - 1) < jobs.stop:
+            self.store.set(f"rank/{job}", str(self.rank))
+            self.store.add("taken", 1)
             yield job
+
+    def taken(self) -> int:
+        return self.store.add("taken", 0)
+
+    def hand_in(self, job: int, result: Tensor) -> None:
+        """`result` is float32, on the host."""
+        if self.rank == 0:
+            self.own_results[job] = result
+        else:
+            self.sending[job] = dist.isend(result, 0, self.group, tag=job)
+            collected = self.store.add("collected", 0)
+            for sent in [earlier for earlier in self.sending if earlier < collected]:
+                self.sending.pop(sent).wait()  # frees its memory
+        self.store.set(f"done/{job}", "1")
+
+    def done(self, jobs: range) -> bool:
+        return self.store.check([f"done/{job}" for job in jobs])
+
+    def collect(self, job: int, shape: tuple[int, ...]) -> Tensor:
+        """On rank 0, in the jobs' order: wait for the result of a job that some rank has taken."""
+        result = self.own_results.pop(job, None)
+        if result is None:
+            result = torch.empty(shape)
+            dist.recv(result, int(self.store.get(f"rank/{job}")), self.group, tag=job)
+        self.store.add("collected", 1)
+        return result
+
+    def close(self) -> None:
+        while self.sending:
+            self.sending.popitem()[1].wait()
+        if self.group:
+            gather(None)
+            dist.destroy_process_group(self.group)
+            self.group = None
+
+
+def free_host_memory() -> float:
+    """Bytes that this machine's processes may still take. In a container the limit is its cgroup's, not the host's."""
+
+    def number(path: str, pattern: str) -> float:
+        with contextlib.suppress(OSError):
+            if found := re.search(pattern, Path(path).read_text(), re.MULTILINE):
+                return int(found[1])
+        return math.inf  # no such file, or no limit
+
+    free = 1024 * number("/proc/meminfo", r"^MemAvailable: +(\d+)")
+    for limit_file, used_key in (("memory.max", "anon"), ("memory/memory.limit_in_bytes", "total_rss")):  # v2, v1
+        path = CGROUPS / limit_file
+        limit = number(str(path), r"^(\d+)")
+        used = number(str(path.with_name("memory.stat")), rf"^{used_key} (\d+)")  # without the page cache
+        free = min(free, limit - used if math.isfinite(used) else limit)
+    return free
 
 
 def keep_freed_memory() -> None:
@@ -1140,7 +1228,7 @@ class Row(NamedTuple):
 class RowShape:
     tokens: int  # most tokens in a row
     longest: int  # documents are cut every so many tokens
-    segments: int  # most segments in a row
+    segments: int  # most segments in a row, those of its padding included
     padded: bool  # all rows get one shape, for the compiler
     cut: int = 0  # a shorter cut for now, which changes no shape
 
@@ -1152,7 +1240,10 @@ class RowShape:
         bounds = np.concatenate([*cuts, [size]])
         rows: list[tuple[np.ndarray, ...]] = []
         while len(bounds) > 1:
-            count = min(int(np.searchsorted(bounds, bounds[0] + self.tokens, "right")) - 1, self.segments)
+            sizes = bounds[1:] - bounds[0]  # of a row that ends after each segment
+            padding_segments = np.ceil((self.tokens - sizes) / self.longest) * self.padded
+            fits = (sizes <= self.tokens) & (np.arange(1, len(bounds)) + padding_segments <= self.segments)
+            count = int(np.flatnonzero(fits)[-1]) + 1
             rows.append(
                 self.row(tokens[bounds[0] : bounds[count] + 1].astype(np.int64), bounds[: count + 1] - bounds[0])
             )
@@ -1166,8 +1257,7 @@ class RowShape:
             targets = np.pad(targets, (0, self.tokens - size), constant_values=NO_TARGET)
             # Padding needs segments too: flash attention leaves garbage at tokens that are in none.
             offsets = np.append(offsets[:-1], np.arange(size, self.tokens, self.longest))
-            slots = self.segments + math.ceil(self.tokens / self.longest) + 1
-            offsets = np.pad(offsets, (0, slots - len(offsets)), constant_values=self.tokens)
+            offsets = np.pad(offsets, (0, self.segments + 1 - len(offsets)), constant_values=self.tokens)
         positions = np.arange(len(ids)) - np.repeat(offsets[:-1], np.diff(offsets))
         return ids[None], targets[None], positions[None], offsets.astype(np.int32)
 
@@ -1217,6 +1307,15 @@ def training_batches(
 LAYER_MATRICES = ("query", "key", "value", "attn_out", "mlp_up", "mlp_down")
 
 
+class LayerMatrices(NamedTuple):
+    """A layer's matrices as they are multiplied: joined, scaled, and cast to the activations' precision."""
+
+    joint: Tensor  # all that reads the attention's input: query, key, value and the head gates
+    attn_out: Tensor
+    mlp_up: Tensor
+    mlp_down: Tensor
+
+
 class Taps(NamedTuple):
     """What test-time training and calibration attach to one visit's matrices, by the matrix's name."""
 
@@ -1224,6 +1323,7 @@ class Taps(NamedTuple):
     adapter_scale: Tensor | float = 1.0
     hessians: Mapping[str, Tensor] = {}  # running sums of x x' over its inputs; at `name:output`, over its gradients
     with_cached: Callable[[Tensor], Tensor] | None = None  # puts earlier tokens before keys and values [2, B, T, G, E]
+    frozen: LayerMatrices | None = None  # made once, while the weights do not change
 
 
 NO_TAPS = Taps()
@@ -1365,37 +1465,52 @@ class Layer(nn.Module):
         # A tensor, not a number, so that layers can share one compiled graph.
         self.register_buffer("depth_scale", torch.tensor((index + 1) ** -0.5 if shape.ln_scale else 1.0), False)
 
+    def matrices(self, dtype: torch.dtype) -> LayerMatrices:
+        shape = self.shape
+        joint: list[Tensor] = [self.query, self.key, self.value]
+        if shape.sparse_attn_gate_enabled:
+            unread = shape.model_dim - shape.gate_window
+            joint.append(F.pad(shape.sparse_attn_gate_scale * self.head_gate, (0, unread)))
+        if shape.gated_attention:
+            joint.append(self.dense_gate)
+        # An output scale goes on its matrix, which is far smaller than the output.
+        return LayerMatrices(
+            joint=torch.cat(joint).to(dtype),
+            attn_out=(self.attn_scale[:, None] * self.attn_out).to(dtype),
+            mlp_up=self.mlp_up.to(dtype),
+            mlp_down=(self.mlp_scale[:, None] * self.mlp_down).to(dtype),
+        )
+
     def forward(self, x: Tensor, lane: SecondLane | None, shared: Shared, taps: Taps) -> tuple[Tensor, Tensor | None]:
+        matrices = self.matrices(x.dtype) if taps.frozen is None else taps.frozen
         mix = self.input_mix.to(x.dtype)
         u = mix[0] * x + mix[1] * shared.x0
-        attended = self.attend(norm(u) * self.depth_scale, shared, taps)
+        attended = self.attend(norm(u) * self.depth_scale, matrices, shared, taps)
         if lane is None:
             y = u + attended
-            return y + self.mlp(y, taps), None
-        fed = self.mlp(lane.x, taps)
+            return y + self.mlp(y, matrices, taps), None
+        fed = self.mlp(lane.x, matrices, taps)
         return (
             lane.carry[0] * x + lane.write[0, 0] * attended + lane.write[1, 0] * fed,
             lane.carry[1] * lane.x + lane.write[0, 1] * attended + lane.write[1, 1] * fed,
         )
 
-    def attend(self, a: Tensor, shared: Shared, taps: Taps) -> Tensor:
+    def attend(self, a: Tensor, matrices: LayerMatrices, shared: Shared, taps: Taps) -> Tensor:
         shape = self.shape
-        matrices: dict[str, Tensor] = {"query": self.query, "key": self.key, "value": self.value}
-        if shape.sparse_attn_gate_enabled:
-            unread = shape.model_dim - shape.gate_window
-            matrices["sparse"] = F.pad(shape.sparse_attn_gate_scale * self.head_gate, (0, unread))
-        if shape.gated_attention:
-            matrices["dense"] = self.dense_gate
-        # All that reads `a` is one product.
-        parts = F.linear(a, torch.cat([*matrices.values()]).to(a.dtype)).split([len(w) for w in matrices.values()], -1)
-        q, k, v, *gates = (tapped(y, a, name, taps) for name, y in zip(matrices, parts, strict=True))
+        gate_sizes = [shape.num_heads] * (shape.sparse_attn_gate_enabled + shape.gated_attention)
+        q, k, v, *gates = F.linear(a, matrices.joint).split(
+            [shape.model_dim, shape.kv_dim, shape.kv_dim, *gate_sizes], -1
+        )
+        q = tapped(q, a, "query", taps)
+        k = tapped(k, a, "key", taps)
+        v = tapped(v, a, "value", taps)
         if shape.gated_attention:
             gates[-1] = gates[-1] + self.dense_gate_bias.to(a.dtype)
         if self.value_scale is not None and shared.values is not None:
             v = v + self.value_scale.to(a.dtype) * shared.values
         q, k, v = (x.unflatten(-1, (-1, shape.head_dim)) for x in (q, k, v))
         keys, values = taps.with_cached(torch.stack([norm(k), v])) if taps.with_cached else (norm(k), v)
-        q = rotate(norm(q), shared.rotary[:, shared.layout.cached :]) * self.query_gain.to(a.dtype)[:, None]
+        q = rotate(norm(q), shared.rotary[:, -q.size(1) :]) * self.query_gain.to(a.dtype)[:, None]
         heads = self.kernels.attention(q, rotate(keys, shared.rotary), values, shared.layout)
         if self.xsa:  # the stream already holds a token's own value, so heads bring only what is new
             grouped = heads.unflatten(2, (shape.num_kv_heads, -1))  # [B, T, G, H / G, E]
@@ -1403,13 +1518,12 @@ class Layer(nn.Module):
             heads = (grouped - (grouped * own).sum(-1, keepdim=True) * own).flatten(2, 3)
         for gate in gates:
             heads = heads * torch.sigmoid(gate)[..., None]
-        # An output scale goes on its matrix, which is far smaller than the output.
-        y = F.linear(heads.flatten(2), (self.attn_scale[:, None] * self.attn_out).to(a.dtype))
+        y = F.linear(heads.flatten(2), matrices.attn_out)
         return tapped(y, a if taps.adapters else heads.flatten(2), "attn_out", taps, self.attn_scale)
 
-    def mlp(self, x: Tensor, taps: Taps) -> Tensor:
+    def mlp(self, x: Tensor, matrices: LayerMatrices, taps: Taps) -> Tensor:
         z = norm(x) * self.depth_scale
-        up, down = self.mlp_up.to(x.dtype), (self.mlp_scale[:, None] * self.mlp_down).to(x.dtype)
+        up, down = matrices.mlp_up, matrices.mlp_down
         if not taps.hessians:
             return tapped(self.kernels.mlp(z, up, down), z, "mlp_down", taps, self.mlp_scale)
         hidden = activation(tapped(F.linear(z, up), z, "mlp_up", taps))  # calibration looks inside
@@ -1719,8 +1833,9 @@ def plan_rows(settings: Settings, runtime: Runtime, compiled: bool) -> RowShape:
     if tokens > fitting:
         rows = math.ceil(tokens / max(fitting - longest, longest))
         tokens = min(tokens, math.ceil(tokens / rows) + longest)  # a row may end up to one segment early
-    # An empty segment still costs a flash kernel time. This is over twice what FineWeb needs; more open another row.
-    segments = tokens // shortest + tokens // 512 + 32 if runtime.flash else tokens
+    # An empty segment still costs a flash kernel time, and one too many opens another row. At full size this is 176,
+    # where a row of FineWeb has 119 +- 13.
+    segments = tokens // shortest + tokens // 1024 + 32 if runtime.flash else tokens + 1
     return RowShape(tokens, longest, segments, padded=compiled)
 
 
@@ -1925,7 +2040,7 @@ def hessian_shapes(weights: Mapping[str, Sequence[int]], backward: bool) -> dict
 def ready_trainer(settings: Settings, runtime: Runtime) -> tuple[Trainer, float, float]:
     """A warmed-up trainer, the seconds to keep for calibration, and those that its last batch must leave."""
     train, budget = settings.train, settings.train.max_wallclock_seconds or math.inf
-    too_short = UserError(
+    too_short = DoesNotFit(
         f"MAX_WALLCLOCK_SECONDS={budget:g} is too short for one step and calibration on this machine. "
         "Raise it, or train a smaller model: PRESET=demo suits a CPU."
     )
@@ -1949,8 +2064,10 @@ def ready_trainer(settings: Settings, runtime: Runtime) -> tuple[Trainer, float,
     return trainer, reserve, margin
 
 
-def train_model(settings: Settings, dataset: Dataset, runtime: Runtime, validate: Validate) -> Checkpoint:
-    """Everything that reads training tokens, on one clock. The checkpoint is on disk when this returns."""
+def train_model(
+    settings: Settings, dataset: Dataset, runtime: Runtime, validate: Validate, save: Callable[[Checkpoint], None]
+) -> Checkpoint:
+    """Everything that reads training tokens, on one clock. Rank 0 calls `save` before a signal can stop the run."""
     trainer, reserve, margin = ready_trainer(settings, runtime)
     budget, clock = settings.train.max_wallclock_seconds or math.inf, Clock(runtime)
     clock.spent = trainer.load_progress()
@@ -1973,8 +2090,12 @@ def train_model(settings: Settings, dataset: Dataset, runtime: Runtime, validate
         checkpoint = Checkpoint(
             Card(settings.stored(), dataset.tokenizer_sha256, steps, looped), weights, hessians, spent
         )
-        on_rank_zero(lambda: write_whole(Path(settings.run.artifact_dir, "checkpoint.pt"), checkpoint.to_bytes()))
-    runtime.log(f"train_seconds:{spent:.2f} steps:{steps} calibration_batches:{batches} {runtime.costs(graphs)}")
+        try:  # the line belongs in the log that is saved, but a log that fails must not cost the checkpoint
+            runtime.log(
+                f"train_seconds:{spent:.2f} steps:{steps} calibration_batches:{batches} {runtime.costs(graphs)}"
+            )
+        finally:
+            on_rank_zero(lambda: save(checkpoint))
     if any(gather(signals)):
         raise Interrupted("Stopped by a signal after training, whose checkpoint is saved.")
     return checkpoint
@@ -2421,6 +2542,11 @@ def unpack_body(body: bytes) -> tuple[Card, Arrays]:
 
 def unpack_artifact(content: bytes, name: str = "The artifact") -> tuple[Card, Arrays]:
     """The card, and arrays that are known to dequantise to the card's model."""
+    return decode_artifact(content, name)[:2]
+
+
+def decode_artifact(content: bytes, name: str = "The artifact") -> tuple[Card, Arrays, dict[str, Tensor]]:
+    """The card, the stored arrays, and the weights that they stand for."""
     if len(content) < ARTIFACT_HEAD.size or not content.startswith(ARTIFACT_MAGIC):
         raise UserError(f"{name} is not an artifact. Use a run's model.golf.")
     (_, version, digest), body = ARTIFACT_HEAD.unpack_from(content), content[ARTIFACT_HEAD.size :]
@@ -2433,7 +2559,7 @@ def unpack_artifact(content: bytes, name: str = "The artifact") -> tuple[Card, A
             weights = dequantize(arrays)
         require({key: weight.shape for key, weight in weights.items()} == weight_shapes(card.shape), "shapes")
         require(all(weight.isfinite().all() for weight in weights.values()), "values")
-        return card, arrays
+        return card, arrays, weights
 
 
 def check_export(settings: Settings, checkpoint: Checkpoint | None, room: int) -> None:
@@ -2447,7 +2573,7 @@ def check_export(settings: Settings, checkpoint: Checkpoint | None, room: int) -
     if checkpoint and "embedding:output" not in checkpoint.hessians:
         raise UserError("QUANTIZER=trellis needs gradients, which this checkpoint's run did not measure. Use int6.")
     if not checkpoint and least > room:
-        raise UserError(
+        raise DoesNotFit(
             f"SUBMISSION_SIZE_CAP leaves {room} bytes beside the code, and at {LEAST_BITS} bits a weight this model "
             f"needs {least}. Raise the cap, or make the model smaller."
         )
@@ -2545,7 +2671,7 @@ REPLAY_BLOCK = 1 << 18  # positions
 LEARNT_SCALES = np.append(0, 0.5 ** np.arange(7.0))  # the multiples of a fixed weight that a learnt one chooses from
 FOLLOWERS = np.dtype(
     [("key", "u8")]
-    + [(name, "i4") for name in ("seen", "top_count", "latest_count", "last_at")]
+    + [(name, "i4") for name in ("seen", "top_count", "serial", "last_at")]  # serial: in order of arrival
     + [(name, "u2") for name in ("top", "latest", "run", "distinct")]  # run: times in a row that `latest` followed
 )
 PAIR = np.dtype([("key", "u8"), ("count", "i4")])
@@ -2585,8 +2711,10 @@ class Scorer:
     In every stage a position's own target only picks an entry of what the prefix has already fixed.
     """
 
+    asks_model = True  # `look_up` may give "queries", so the model must wait for it
+
     def look_up(self, block: Block) -> Facts:
-        """Before the model runs: read the tables. The fact "queries" [n, Q] holds tokens to ask the model about."""
+        """Read the tables. The fact "queries" [n, Q] holds tokens to ask the model about."""
         return {}
 
     def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
@@ -2606,8 +2734,16 @@ class Scorers:
         self.by_name: dict[str, Any] = {name: kinds[name](setup) for name in setup.score.scorers if name in kinds}
 
     def look_up(self, block: Block) -> list[Facts]:
-        nothing = np.zeros((len(block.targets), 0), np.uint16)
-        return [{"queries": nothing} | scorer.look_up(block) for scorer in self.by_name.values()]
+        return self.look_up_rest(block, self.look_up_queries(block))
+
+    def look_up_queries(self, block: Block) -> list[Facts]:
+        """The part of `look_up` that the model must wait for."""
+        nothing = {"queries": np.zeros((len(block.targets), 0), np.uint16)}
+        return [nothing | scorer.look_up(block) if scorer.asks_model else nothing for scorer in self.by_name.values()]
+
+    def look_up_rest(self, block: Block, facts: Sequence[Facts]) -> list[Facts]:
+        pairs = zip(self.by_name.values(), facts, strict=True)
+        return [known if scorer.asks_model else known | scorer.look_up(block) for scorer, known in pairs]
 
     def observe(self, log_probs: Tensor, targets: Tensor, queries: Sequence[Tensor]) -> list[Tensor]:
         """ln p(target), and then what each scorer keeps."""
@@ -2636,6 +2772,18 @@ class Scorers:
         targets, *queries = (torch.from_numpy(x.astype(np.int64)).to(device) for x in ids)
         uniform = torch.zeros(64, vocab_size, device=device).log_softmax(1)
         self.replay(block, facts, self.observe(uniform, targets, queries))
+
+
+def scorers_host_bytes(score: ScoreSettings, positions: int) -> float:
+    """Rank 0's memory for tables, observations and losses. Bytes a position are those of benchmarks/tables.py."""
+    hint_sources = sum(boost > 0 for boost in (score.token_boost, score.within_boost, score.word_boost))
+    mixer = 220 if score.ngram_scope == "stream" else 50
+    # While its tables are walked, and what it then keeps or builds until the end.
+    a_position = {"tilt": (115 * hint_sources, 10), "cache": (350, 15), "ppm": (110, 110), "mixer": (0, mixer)}
+    enabled = [sizes for name, sizes in a_position.items() if name in score.scorers]
+    look_up = max((walking for walking, _ in enabled), default=0)
+    replay = sum(kept for _, kept in enabled) + 8 * len(score.scorers)
+    return positions * max(look_up + 10, replay)
 
 
 def rectangle(rows: Sequence[Any], filler: int) -> np.ndarray:
@@ -2725,7 +2873,13 @@ def find_slot(table: np.ndarray, key: np.uint64) -> int:
 
 @native()
 def walk_counts(
-    contexts: np.ndarray, pairs: np.ndarray, keys: np.ndarray, targets: np.ndarray, begin: int, advance: bool
+    contexts: np.ndarray,
+    pairs: np.ndarray,
+    entries: np.ndarray,
+    keys: np.ndarray,
+    targets: np.ndarray,
+    begin: int,
+    advance: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
     facts, counts = np.zeros(len(keys), FOLLOWERS), np.zeros(targets.shape, np.int32)
     for i in range(len(keys)):
@@ -2736,7 +2890,7 @@ def walk_counts(
             continue
         slot = find_slot(contexts, keys[i])
         facts[i] = known = contexts[slot]
-        stem = np.uint64(slot + 1) << np.uint64(17)  # with a token, a key that no other pair has
+        stem = np.uint64(known["serial"]) << np.uint64(17)  # with a token, a key that no other pair has
         for a in range(targets.shape[1]):
             if targets[i, a] == known["top"]:
                 counts[i, a] = known["top_count"]
@@ -2744,7 +2898,10 @@ def walk_counts(
                 counts[i, a] = pairs[find_slot(pairs, extend_key(stem, targets[i, a]))]["count"]
         if advance and targets[i, 0] >= 0:  # a negative target is not to be counted
             token, count = targets[i, 0], counts[i, 0] + 1
-            known["key"], known["last_at"], known["latest_count"] = keys[i], begin + i, count
+            if not known["key"]:
+                entries[0] += 1
+                known["key"], known["serial"] = keys[i], entries[0]
+            known["last_at"] = begin + i
             known["run"] = min(known["run"] + 1, 65535) if token == known["latest"] else 1
             known["latest"] = token
             known["seen"] += 1
@@ -2753,20 +2910,43 @@ def walk_counts(
                 known["top"], known["top_count"], token, count = token, count, known["top"], known["top_count"]
             if count and token != known["top"]:
                 pair = pairs[find_slot(pairs, extend_key(stem, token))]
+                entries[1] += not pair["key"]
                 pair["key"], pair["count"] = extend_key(stem, token), count
     return facts, counts
+
+
+@native()
+def rehash(old: np.ndarray, new: np.ndarray) -> None:
+    for slot in range(len(old)):
+        if old[slot]["key"]:
+            new[find_slot(new, old[slot]["key"])] = old[slot]
 
 
 class Counts:
     """What followed each context so far. A context's total and its followers' counts share one entry, so they agree."""
 
+    MOST_LOAD = 0.75  # entries a slot
+
     def __init__(self, capacity: int) -> None:
-        self.capacity, slots = capacity, capacity * 3 // 2 + 2
-        self.tables = np.zeros(slots, FOLLOWERS), np.zeros(slots, PAIR)  # pages are only taken once touched
+        self.capacity = capacity  # most positions; each adds at most one entry
+        self.tables = [np.zeros(0, FOLLOWERS), np.zeros(0, PAIR)]
+        self.entries = np.zeros(2, np.int64)
+
+    def make_room(self, positions: int) -> None:
+        """Tables double as they fill, since short contexts need a small part of what the longest do."""
+        for index, table in enumerate(self.tables):
+            needed = min(self.entries[index] + positions, self.capacity) / self.MOST_LOAD + 2
+            if len(table) < needed:
+                slots = self.capacity / self.MOST_LOAD + 2
+                while slots / 2 >= needed:
+                    slots /= 2
+                self.tables[index] = np.zeros(math.ceil(slots), table.dtype)
+                rehash(table, self.tables[index])
 
     def walk(self, keys: np.ndarray, block: Block) -> tuple[np.ndarray, np.ndarray]:
         """FOLLOWERS [n] as they stood before each position, and how often each target [n, A] had followed."""
-        found = walk_counts(*self.tables, keys, block.targets, block.begin, block.advance)
+        self.make_room(len(keys))
+        found = walk_counts(*self.tables, self.entries, keys, block.targets, block.begin, block.advance)
         if block.advance and len(block.tokens) == self.capacity:
             del self.tables  # gigabytes, at full size
         return found
@@ -2866,6 +3046,8 @@ class Tilt(Scorer):
 
 class Cache(Scorer):
     """Mixes in the followers of the longest context that has been seen twice."""
+
+    asks_model = False
 
     def __init__(self, setup: ScorerSetup) -> None:
         score = self.score = setup.score
@@ -3050,6 +3232,8 @@ def mix_along_paths(ours: np.ndarray, models: np.ndarray, weights: np.ndarray, s
 
 class PPM(Scorer):
     """At each fork of the token trie, mixes the model's choice of the next byte with PPM-D's."""
+
+    asks_model = False
 
     def __init__(self, setup: ScorerSetup) -> None:
         self.score, self.trie = setup.score, TokenTrie.build(setup.spellings)
@@ -3284,6 +3468,7 @@ class Mixer(Scorer):
 # ======================================================================================================================
 
 PHASE_STEP_TOKENS, PHASE_LR, PHASE_MOMENTUM = 32768, 0.001, 0.9
+STRETCH_SHARE = 0.25  # of the documents that remain
 
 
 class Chunk(NamedTuple):
@@ -3294,6 +3479,14 @@ class Chunk(NamedTuple):
     end: int
 
 
+class Step(NamedTuple):
+    """One chunk of a batch."""
+
+    chunk: Chunk
+    live: int  # the first so many documents are run
+    learners: int  # the first so many go on, and so learn from the chunk
+
+
 def adapter_step(weights: Tensor, squares: Tensor, grad: Tensor, rule: Tensor) -> None:
     """AdamW without momentum. `rule` holds numbers that change from step to step, so that nothing recompiles."""
     lr, kept, beta, bias_correction = rule
@@ -3301,12 +3494,25 @@ def adapter_step(weights: Tensor, squares: Tensor, grad: Tensor, rule: Tensor) -
     weights.mul_(kept).addcdiv_(grad, (squares / bias_correction).sqrt_().add_(1e-10).div_(-lr))
 
 
+class KeyValueCache:
+    """One visit's keys and values [2, B, T, G, E] in one step: those of earlier tokens, and then those of all."""
+
+    def __init__(self, earlier: Tensor | None) -> None:
+        self.earlier = earlier
+        self.latest: Tensor | None = None
+
+    def extend(self, new: Tensor) -> Tensor:
+        pairs = new if self.earlier is None else torch.cat([self.earlier, new], 2)
+        self.latest = pairs.detach()
+        return pairs
+
+
 class Adapters:
     """LoRA adapters for a batch of documents. A document's are one flat row: every A, then every B."""
 
-    def __init__(self, model: GPT, visits: int, settings: Settings, runtime: Runtime, compiled: bool) -> None:
+    def __init__(self, model: GPT, visits: Sequence[int], settings: Settings, runtime: Runtime, compiled: bool) -> None:
         shape, score, rank = model.shape, settings.score, settings.score.ttt_lora_rank
-        self.score, self.runtime, self.dtype, self.visits = score, runtime, model.dtype, visits
+        self.score, self.runtime, self.model, self.visits = score, runtime, model, visits
         outputs = {
             "query": shape.model_dim * score.ttt_q_lora,
             "key": shape.kv_dim * score.ttt_k_lora,
@@ -3314,8 +3520,8 @@ class Adapters:
             "attn_out": shape.model_dim * score.ttt_o_lora,
             "mlp_down": shape.model_dim * score.ttt_mlp_lora,
         }
-        sites = [(visit, name, size) for visit in range(visits) for name, size in outputs.items() if size]
-        self.sites = [*sites, (visits, "embedding", shape.vocab_size)]
+        sites = [(visit, name, size) for visit in range(len(visits)) for name, size in outputs.items() if size]
+        self.sites = [*sites, (len(visits), "embedding", shape.vocab_size)]
         self.shapes = [(rank, shape.model_dim)] * len(self.sites) + [(size, rank) for _, _, size in self.sites]
         self.sizes = [rows * columns for rows, columns in self.shapes]
         self.a_size = sum(self.sizes[: len(self.sites)])
@@ -3335,26 +3541,29 @@ class Adapters:
     def reset(self, documents: Sequence[int]) -> None:
         self.weights = F.pad(torch.stack(list(map(self.start_a, documents))), (0, sum(self.sizes) - self.a_size))
         self.squares, self.count = torch.zeros_like(self.weights), 0
-        self.cache: dict[int, Tensor] = {}  # by visit, keys and values up to the chunk
-        self.latest: dict[int, Tensor] = {}  # the same with the chunk, until `learn` moves on
+        self.frozen = [cast(Layer, layer).matrices(self.model.dtype) for layer in self.model.layers]
+        self.past: list[Any] = []  # by visit, keys and values up to the chunk
+        self.caches: list[KeyValueCache] = []  # by visit, of the chunk that is being scored
 
     def attach(self, live: int, earlier: int, cached: int) -> list[Taps]:
         """Taps for each visit and for the head. The cache gives the first `cached` of the `earlier` tokens."""
-
-        def with_cached(visit: int, pairs: Tensor) -> Tensor:
-            if cached:
-                pairs = torch.cat([self.cache[visit][:, :live, -earlier:][:, :, :cached], pairs], 2)
-            self.latest[visit] = pairs.detach()
-            return pairs
-
-        self.attached = self.weights[:live].to(self.dtype).detach().requires_grad_()
+        self.attached = self.weights[:live].to(self.model.dtype).detach().requires_grad_()
         parts = self.attached.split(self.sizes, 1)
         factors = [part.unflatten(1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
-        adapters: list[dict[str, tuple[Tensor, Tensor]]] = [{} for _ in range(self.visits + 1)]
+        adapters: list[dict[str, tuple[Tensor, Tensor]]] = [{} for _ in range(len(self.visits) + 1)]
         for (visit, name, _), a, b in zip(self.sites, factors, factors[len(self.sites) :], strict=False):
             adapters[visit][name] = (a, b)
-        hooks = [functools.partial(with_cached, n) if self.score.ttt_caches else None for n in range(len(adapters))]
-        return [Taps(by_name, self.scale, with_cached=hook) for by_name, hook in zip(adapters, hooks, strict=True)]
+        self.caches = []
+        taps = []
+        for visit, index in enumerate(self.visits):
+            with_cached = None
+            if self.score.ttt_caches:
+                # Contiguous, since a compiled layer would take other strides for another graph.
+                pairs = self.past[visit][:, :live, -earlier:][:, :, :cached].contiguous() if cached else None
+                self.caches.append(KeyValueCache(pairs))
+                with_cached = self.caches[-1].extend
+            taps.append(Taps(adapters[visit], self.scale, with_cached=with_cached, frozen=self.frozen[index]))
+        return [*taps, Taps(adapters[-1], self.scale)]
 
     def learn(self, log_probs: Tensor, targets: Tensor) -> None:
         """One step for each of the first documents, on its own targets [documents, chunk], which have been scored."""
@@ -3362,7 +3571,8 @@ class Adapters:
         # A gradient's noise grows as the root of the chunk, so this keeps the second moment and a token's weight level.
         root = (size / score.ttt_chunk_size) ** 0.5
         loss = log_probs[:n].gather(-1, targets[..., None]).sum() * (-root / size)
-        self.count, self.cache, self.latest = self.count + 1, self.latest, {}
+        self.count += 1
+        self.past = [cache.latest for cache in self.caches]
         lr, beta = score.ttt_lora_lr * root, score.ttt_beta2
         rule = np.array([lr, 1 - lr * root * score.ttt_weight_decay, beta, 1 - beta**self.count], np.float32)
         (grad,) = torch.autograd.grad(loss, self.attached)
@@ -3370,31 +3580,99 @@ class Adapters:
 
 
 class Record:
-    """What the scorers keep of each position, on the device, in whatever order the model gets to them."""
+    """What the scorers keep of each position of a batch, on the device."""
 
     def __init__(self, tokens: Tensor, scorers: Scorers, queries: Sequence[Tensor], vocab_size: int) -> None:
         self.tokens, self.scorers, self.queries = tokens, scorers, queries
         sample = self.observe(tokens.new_zeros(1, vocab_size).float(), tokens.new_zeros(1))
-        self.kept = [x.new_zeros(len(tokens), x.size(1)) for x in sample]  # the last row takes the padding
-        self.times_scored = torch.zeros_like(tokens, dtype=torch.int32)
+        self.widths = [observed.size(1) for observed in sample]
+
+    def open_batch(self, positions: Tensor) -> None:
+        """`positions` are the batch's targets, in rising order."""
+        self.positions = positions
+        self.kept = torch.zeros(len(positions) + 1, sum(self.widths), device=positions.device)  # a row for the padding
+        self.times_scored = self.kept.new_zeros(len(positions))
 
     def observe(self, log_probs: Tensor, at: Tensor) -> list[Tensor]:
         queries = [ids[at].long() & 0xFFFF for ids in self.queries]
         return self.scorers.observe(log_probs, self.tokens[at + 1, None], queries)  # the first look at the targets
 
     def keep(self, log_probs: Tensor, at: Tensor, real: Tensor) -> None:
-        rows = torch.where(real, at, len(self.tokens) - 1)
-        for kept, observed in zip(self.kept, self.observe(log_probs, at), strict=True):
-            kept.index_copy_(0, rows, observed)
-        self.times_scored.index_add_(0, at, real.int())
+        rows = torch.searchsorted(self.positions, at)
+        self.kept.index_copy_(0, rows.where(real, len(self.positions)), torch.cat(self.observe(log_probs, at), 1))
+        self.times_scored.index_add_(0, rows, real.float())
 
-    def pooled(self, runtime: Runtime) -> list[Tensor]:
-        times, *observed = (runtime.sum_(x)[:-1] for x in (self.times_scored, *self.kept))
-        if not (times == 1).all():
-            raise RunError("Some targets were not scored exactly once. This is a fault in train_gpt.py.")
-        if not all(x.sum().isfinite() for x in observed):
-            raise RunError("Some scores are not finite. If TTT is on, lower TTT_LORA_LR.")
-        return observed
+    def close_batch(self) -> Tensor:
+        """On the host, a row for each target: how often it was scored, and then what was kept."""
+        return torch.cat([self.times_scored[:, None], self.kept[:-1]], 1).cpu()
+
+
+def longest_first(documents: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return documents[np.argsort(-lengths[documents], kind="stable")]
+
+
+class Stretch(NamedTuple):
+    """Consecutive documents, which the scorers can replay once these jobs and all earlier ones are done."""
+
+    documents: range
+    jobs: range
+
+
+class Schedule(NamedTuple):
+    """The model's work in the order in which ranks take it. It does not depend on the number of ranks."""
+
+    batches: list[np.ndarray]  # by job: its documents, longest first
+    stretches: list[Stretch]
+    phases: list[Stretch]  # all ranks meet between two
+
+
+class Replay:
+    """What rank 0 does between its batches: run the scorers over each stretch that the ranks have finished."""
+
+    def __init__(self, split: Split, schedule: Schedule, record: Record, facts: list[Facts], queue: JobQueue) -> None:
+        self.split = split
+        self.batches = schedule.batches
+        self.remaining = list(schedule.stretches)
+        self.record = record
+        self.facts = facts
+        self.queue = queue
+        self.arrived: dict[int, Tensor] = {}  # by document, its rows of Record.close_batch
+        self.nats: dict[str, np.ndarray] = {}  # by scorer, [N]
+        self.replayed = 0  # targets
+        self.seconds = 0.0
+        self.fault = ""  # raised at the end, since the other ranks wait until their results are collected
+
+    def catch_up(self, wait: bool) -> None:
+        while self.remaining and (wait or self.queue.done(self.remaining[0].jobs)):
+            stretch = self.remaining.pop(0)
+            for job in stretch.jobs:
+                self.collect(job)
+            started = time.perf_counter()
+            self.advance(torch.cat([self.arrived.pop(document) for document in stretch.documents]))
+            self.seconds += time.perf_counter() - started
+
+    def collect(self, job: int) -> None:
+        documents = np.sort(self.batches[job])
+        lengths = self.split.lengths[documents].tolist()
+        rows = self.queue.collect(job, (sum(lengths), 1 + sum(self.record.widths)))
+        self.arrived.update(zip(documents.tolist(), rows.split(lengths), strict=True))
+
+    def advance(self, rows: Tensor) -> None:
+        if not (rows[:, 0] == 1).all():
+            self.fault = "Some targets were not scored exactly once. This is a fault in train_gpt.py."
+        elif not rows.sum().isfinite():
+            self.fault = "Some scores are not finite. If TTT is on, lower TTT_LORA_LR."
+        if self.fault:
+            return
+        here = slice(self.replayed, self.replayed + len(rows))
+        block = Block(self.split.tokens[: here.stop], self.split.tokens[1:, None][here])
+        facts = [{name: fact[here] for name, fact in known.items()} for known in self.facts]
+        observed = rows.to(self.record.tokens.device)[:, 1:].split(self.record.widths, 1)
+        for name, losses in self.record.scorers.replay(block, facts, observed).items():
+            if name not in self.nats:
+                self.nats[name] = np.empty(len(self.split.target_bytes))
+            self.nats[name][here] = losses[:, 0]
+        self.replayed = here.stop
 
 
 class Evaluator:
@@ -3405,17 +3683,16 @@ class Evaluator:
         self.visits, self.runtime, self.spellings = model.shape.visits(looped), runtime, spellings
         self.window = score.ttt_eval_seq_len if score.ttt_enabled else score.eval_seq_len
         self.recompute = score.ttt_recompute if score.ttt_caches else self.window
-        compiles = score.ttt_enabled and runtime.flash and runtime.compiles(repays_on_cpu=False)
-        self.compiled = compiles and not score.ttt_caches  # the layers; the adapters' step compiles either way
+        self.compiled = score.ttt_enabled and runtime.flash and runtime.compiles(repays_on_cpu=False)
         # One graph for each kind of layer, at any batch and window.
         self.compiled_layer = torch.compile(Layer.forward, dynamic=True, fullgraph=True) if self.compiled else None
         self.memory = min(gather(runtime.memory))  # all ranks must form the same batches
-        self.adapters = None
-        if score.ttt_enabled:
-            self.adapters = Adapters(model, len(self.visits), settings, runtime, compiles)
         phases, prefix = score.phased_ttt_num_phases, score.phased_ttt_prefix_docs * score.ttt_enabled
         self.phase_ends = sorted({prefix * phase // phases for phase in range(1, phases + 1)} - {0})  # in documents
         self.model = copy.deepcopy(model) if self.phase_ends else model
+        self.adapters = None
+        if score.ttt_enabled:
+            self.adapters = Adapters(self.model, self.visits, settings, runtime, self.compiled)
 
     def chunk_size(self, position: int) -> int:
         """By the position alone, since where a document ends is in the future."""
@@ -3438,11 +3715,11 @@ class Evaluator:
         last = np.searchsorted(begin, lengths) - 1
         return (end - np.maximum(first, begin - self.recompute)).cumsum()[last] - (end[last] - lengths)
 
-    def batches(self, lengths: np.ndarray, documents: range) -> list[np.ndarray]:
+    def batches(self, lengths: np.ndarray, documents: np.ndarray) -> list[np.ndarray]:
         """Documents of similar length together, longest first, as many as fit in memory."""
         token_bytes = activation_bytes(self.model.shape, self.model.dtype, self.compiled)
         adapter_bytes = 24 * sum(self.adapters.sizes) if self.adapters else 0  # weights, moment, gradient, temporaries
-        order, batches = documents.start + np.argsort(-lengths[documents], kind="stable"), []
+        order, batches = longest_first(documents, lengths), []
         while len(order):
             window = min(self.window, lengths[order[0]])
             run = min(window, self.recompute + self.chunk_size(lengths[order[0]]))
@@ -3452,11 +3729,43 @@ class Evaluator:
             batches.append(batch)
         return batches
 
-    def run_layer(self, layer: Layer, x: Tensor, *others: Any) -> tuple[Tensor, Tensor | None]:
-        """Two graphs serve all of TTT: sizes of 1, which would each need more, run uncompiled."""
-        if self.compiled_layer and torch.is_grad_enabled() and 1 not in x.shape:
-            return self.compiled_layer(layer, x if x.requires_grad else x.detach().requires_grad_(), *others)
-        return layer.forward(x, *others)
+    def stretches(self, lengths: np.ndarray, begin: int, end: int) -> list[tuple[range, np.ndarray]]:
+        """Documents `begin` to `end` in stretches, each with the documents that the model scores in its turn.
+
+        Stretches shrink, so that each one's replay hides behind the later ones and little is left at the end. Each
+        passes its longest documents back to the one before it, where they have the time that their many steps take.
+        """
+        batch_size = self.score.ttt_batch_size
+        bounds = [begin]
+        overlaps = end == len(lengths) and self.score.scorers != ("control",)  # an earlier phase hides behind the next
+        while overlaps and end - bounds[-1] >= 2 * batch_size:
+            bounds.append(bounds[-1] + max(batch_size, int(STRETCH_SHARE * (end - bounds[-1]))))
+        stretches = []
+        passed_back = np.zeros(0, np.int64)
+        for first, stop in reversed(list(itertools.pairwise([*bounds, end]))):
+            pool = longest_first(np.concatenate([np.arange(first, stop), passed_back]), lengths)
+            count = 0 if first == begin else min(batch_size, len(pool) // 2)
+            passed_back = pool[:count]
+            stretches.append((range(first, stop), pool[count:]))
+        return stretches[::-1]
+
+    def schedule(self, lengths: np.ndarray) -> Schedule:
+        schedule = Schedule([], [], [])
+        count = len(lengths)
+        for begin, end in itertools.pairwise([0, *(end for end in self.phase_ends if end < count), count]):
+            phase_start = len(schedule.batches)
+            for documents, scored in self.stretches(lengths, begin, end):
+                first_job = len(schedule.batches)
+                schedule.batches.extend(self.batches(lengths, scored))
+                schedule.stretches.append(Stretch(documents, range(first_job, len(schedule.batches))))
+            schedule.phases.append(Stretch(range(begin, end), range(phase_start, len(schedule.batches))))
+        return schedule
+
+    def run_layer(self, layer: Layer, x: Tensor, lane: Any, shared: Shared, taps: Taps) -> tuple[Tensor, Tensor | None]:
+        """A few graphs serve all of TTT: sizes of 1, which would each need more, run uncompiled."""
+        if self.compiled_layer and torch.is_grad_enabled() and 1 not in (*x.shape, shared.layout.cached):
+            return self.compiled_layer(layer, x if x.requires_grad else x.detach().requires_grad_(), lane, shared, taps)
+        return layer.forward(x, lane, shared, taps)
 
     def predict(self, ids: Tensor, scored: int) -> Tensor:
         """ln p [B, scored, V] after each of the last inputs of ids [B, T]. It changes nothing."""
@@ -3467,25 +3776,40 @@ class Evaluator:
         state = self.model(ids, layout, self.visits, taps, self.run_layer)
         return self.model.logits(state[:, -scored:], taps[-1]).log_softmax(-1)
 
-    def score_batch(self, split: Split, documents: np.ndarray, record: Record) -> None:
-        """The documents come longest first, so those that go on are always the first ones."""
-        lengths = split.lengths[documents]
-        starts = self.runtime.upload(split.starts[documents])[:, None]
-        ends = starts + self.runtime.upload(lengths)[:, None]
+    def steps(self, lengths: np.ndarray) -> Iterator[Step]:
+        """Of a batch. Its documents come longest first, so those that go on are always the first ones."""
+        longest = int(lengths[0])
+        for first, begin, end in itertools.takewhile(lambda chunk: chunk.begin < longest, self.chunks()):
+            live = int((lengths > begin).sum())
+            live = min(max(live, 1 + self.compiled), len(lengths))  # a finished document rides along: see run_layer
+            learners = int((lengths > end).sum()) if self.adapters else 0
+            yield Step(Chunk(first, begin, min(end, longest)), live, learners)
+
+    def take_step(self, step: Step, starts: Tensor, ends: Tensor, record: Record) -> None:
+        """Score a chunk of the documents that lie from `starts` to `ends` [B, 1], and only then learn from it."""
+        (first, begin, end), live, learners = step
+        wanted = starts[:live] + torch.arange(first, end, device=starts.device)
+        at = torch.minimum(wanted, ends[:live] - 1)  # past its end a document repeats its last input, unscored
+        new = slice(begin - first, None)
+        with torch.set_grad_enabled(self.compiled or learners > 0):
+            log_probs = self.predict(record.tokens[at], end - begin)
+            record.keep(log_probs.detach().flatten(0, 1), at[:, new].flatten(), (at == wanted)[:, new].flatten())
+            if self.adapters and learners:
+                self.adapters.learn(log_probs, record.tokens[at[:learners, new] + 1])
+
+    def open_batch(self, split: Split, documents: np.ndarray, record: Record) -> tuple[Tensor, Tensor]:
+        """Fresh adapters and an empty record. Return where the documents start and end, [B, 1]."""
+        starts = split.starts[documents]
+        ends = starts + split.lengths[documents]
+        record.open_batch(self.runtime.upload(np.concatenate(list(map(np.arange, np.sort(starts), np.sort(ends))))))
         if self.adapters:
             self.adapters.reset(documents.tolist())
-        for first, begin, end in itertools.takewhile(lambda chunk: chunk.begin < lengths[0], self.chunks()):
-            live, learners, end = int((lengths > begin).sum()), int((lengths > end).sum()), min(end, int(lengths[0]))
-            live = min(max(live, 1 + self.compiled), len(lengths))  # a finished document rides along: see run_layer
-            wanted = starts[:live] + torch.arange(first, end, device=starts.device)
-            at = torch.minimum(wanted, ends[:live] - 1)  # past its end a document repeats its last input, unscored
-            new = slice(begin - first, None)
-            with torch.set_grad_enabled(self.compiled or bool(self.adapters and learners)):
-                log_probs = self.predict(record.tokens[at], end - begin)
-                record.keep(log_probs.detach().flatten(0, 1), at[:, new].flatten(), (at == wanted)[:, new].flatten())
-                if self.adapters and learners:
-                    self.adapters.learn(log_probs, record.tokens[at[:learners, new] + 1])
-            del log_probs  # or a chunk that took no step would keep its activations through the next
+        return self.runtime.upload(starts)[:, None], self.runtime.upload(ends)[:, None]
+
+    def score_batch(self, split: Split, documents: np.ndarray, record: Record) -> None:
+        starts, ends = self.open_batch(split, documents, record)
+        for step in self.steps(split.lengths[documents]):
+            self.take_step(step, starts, ends, record)
 
     def end_phase(self, tokens: np.ndarray, last_a: Tensor) -> None:
         """One epoch of SGD for all weights on the tokens scored so far. `last_a` is the last document's final A."""
@@ -3508,27 +3832,20 @@ class Evaluator:
             optimizer.step()
         model.requires_grad_(False).zero_grad()
 
-    def run_model(self, split: Split, record: Record, clock: Clock | None) -> None:
-        """Fill the record, a phase at a time. Ranks take batches as they become free."""
-        runtime, count, work = self.runtime, len(split.starts), self.work(split.lengths)
-        started, done, reports = clock.read() if clock else 0.0, 0, [0.03, 0.25]
-        bar = tqdm(total=work.sum(), desc="scoring", unit_scale=True, leave=False, disable=runtime.rank > 0 or None)
-        for begin, end in itertools.pairwise([0, *(end for end in self.phase_ends if end < count), count]):
-            batches = self.batches(split.lengths, range(begin, end))
-            last_a = torch.zeros(self.adapters.a_size if self.adapters else 0, device=runtime.device)
-            for documents in (batches[job] for job in runtime.queue(len(batches))):
+    def run_model(self, split: Split, record: Record, schedule: Schedule, queue: JobQueue) -> Iterator[None]:
+        """Score this rank's share of the batches, a phase at a time. It pauses after each."""
+        for phase in schedule.phases:
+            last = phase.documents[-1]
+            last_a = torch.zeros(self.adapters.a_size if self.adapters else 0, device=self.runtime.device)
+            for job in queue.take(phase.jobs):
+                documents = schedule.batches[job]
                 self.score_batch(split, documents, record)
-                if self.adapters and end - 1 in documents:
-                    last_a += self.adapters.weights[documents.tolist().index(end - 1), : len(last_a)]
-                done += runtime.world * work[documents].sum()  # the other ranks do about as much meanwhile
-                bar.update(min(done, bar.total) - bar.n)
-                if clock and reports and done >= reports[0] * bar.total:
-                    reports.pop(0)
-                    finish = started + (clock.read() - started) * max(1, bar.total / done)
-                    runtime.log(f"eval_projected:{finish:.0f}s passes_a_token:{bar.total / split.lengths.sum():.1f}")
-            if end < count:
-                self.end_phase(split.tokens[: split.starts[end] + 1], runtime.sum_(last_a))
-        bar.close()
+                queue.hand_in(job, record.close_batch())
+                if self.adapters and last in documents:
+                    last_a += self.adapters.weights[documents.tolist().index(last), : len(last_a)]
+                yield
+            if phase is not schedule.phases[-1]:
+                self.end_phase(split.tokens[: split.starts[last + 1] + 1], self.runtime.sum_(last_a))
 
     def make_scorers(self, capacity: int) -> Scorers:
         return Scorers(ScorerSetup(self.score, self.spellings, capacity, self.runtime.device))
@@ -3537,35 +3854,118 @@ class Evaluator:
         """Each scorer's loss at each target. Tables and replay are rank 0's work, so the other ranks get nothing."""
         runtime, block = self.runtime, Block(split.tokens[:-1], split.tokens[1:, None])
         scorers = self.scorers = self.make_scorers(len(block.targets))  # kept for the ppm_mix line
-        facts = scorers.look_up(block) if runtime.rank == 0 else []
+        facts = scorers.look_up_queries(block) if runtime.rank == 0 else []
         queries = [runtime.share(facts[i]["queries"] if facts else None) for i in range(len(scorers.by_name))]
         record = Record(runtime.upload(split.tokens.astype(np.int64)), scorers, queries, self.model.shape.vocab_size)
-        self.run_model(split, record, clock)
-        observed = record.pooled(runtime)
-        if runtime.rank:
-            return {}
-        return {name: losses[:, 0] for name, losses in scorers.replay(block, facts, observed).items()}
+        schedule = self.schedule(split.lengths)
+        queue = JobQueue(runtime)
+        progress = EvalProgress(self.work(split.lengths), schedule, runtime, clock)
+
+        facts = scorers.look_up_rest(block, facts) if runtime.rank == 0 else []
+        replay = Replay(split, schedule, record, facts, queue)
+        for _ in self.run_model(split, record, schedule, queue):
+            progress.note_batch()
+            if runtime.rank == 0:
+                replay.catch_up(wait=False)
+                progress.project(replay)
+        if runtime.rank == 0:
+            replay.catch_up(wait=True)
+            progress.project(replay)
+        queue.close()
+        progress.close(replay)
+        if fault := gather(replay.fault)[0]:
+            raise RunError(fault)
+        return replay.nats
 
     def warm_up(self) -> None:
         """Compile the scorers' loops and every kind of layer, on synthetic tokens."""
         device = self.runtime.device
         if self.runtime.rank == 0 and device.type != "meta":
             self.make_scorers(64).warm_up(self.model.shape.vocab_size, device)
-        if not self.adapters or self.adapters.step is adapter_step:
-            return
-        torch.fx.experimental._config.use_duck_shape = False  # or sizes that are equal by chance stay tied
-        most = self.score.ttt_batch_size
-        rows = len(self.batches(np.full(most, self.window), range(most))[0])
-        ids = torch.zeros(max(2, rows), max(2, min(self.window, self.recompute)), dtype=torch.long, device=device)
-        self.adapters.reset(range(len(ids)))  # the largest sizes, since kernels are tuned for the first they meet
-        failure = ""
-        try:
-            self.adapters.learn(self.predict(ids, 2), ids[:, :2])
-        except Exception as error:  # the training is paid for, and a slow score is better than none
-            failure = repr(error)[:500]
-        if failure := next(filter(None, gather(failure)), ""):
+        failure = self.compile_ttt()
+        if failure and self.adapters:  # the training is paid for, and a slow score is better than none
             self.runtime.log(f"ttt_compile:unavailable ({failure})")
             self.compiled, self.compiled_layer, self.adapters.step = False, None, adapter_step
+
+    def compile_ttt(self) -> str:
+        """Take a step of the largest sizes, since kernels are tuned for the first they meet. Return why it failed."""
+        if not (self.adapters and self.compiled):
+            return ""
+        torch.fx.experimental._config.use_duck_shape = False  # or sizes that are equal by chance stay tied
+        most = self.score.ttt_batch_size
+        rows = len(self.batches(np.full(most, self.window), np.arange(most))[0])
+        scored = max(2, min(self.window // 2, self.score.ttt_chunk_size))
+        lengths = [max(2, min(self.window, self.recompute + scored))]
+        if self.score.ttt_caches:
+            lengths.append(min(self.window, 2 * lengths[0]))  # with keys from the cache, which is another graph
+        failure = ""
+        try:
+            self.adapters.reset(range(max(2, rows)))
+            for length in lengths:
+                ids = torch.zeros(max(2, rows), length, dtype=torch.long, device=self.runtime.device)
+                scored = scored if length == lengths[0] else length - lengths[0]
+                self.adapters.learn(self.predict(ids, scored), ids[:, :scored])
+        except Exception as error:  # whatever a compiler or a driver may raise
+            failure = repr(error)[:500]
+        return next(filter(None, gather(failure)), "")
+
+
+class EvalProgress:
+    """The bar, and the log's account of the evaluation's time. Without a clock it logs nothing."""
+
+    REPORTS_AT = (0.2, 0.5)  # shares of the split replayed
+
+    def __init__(self, work: np.ndarray, schedule: Schedule, runtime: Runtime, clock: Clock | None) -> None:
+        self.runtime = runtime
+        self.clock = clock
+        self.work_before = np.cumsum([0, *(work[batch].sum() for batch in schedule.batches)])  # by job
+        self.reports = list(self.REPORTS_AT)
+        self.started = self.last_batch_at = self.now()
+        quiet = runtime.rank > 0 or None  # None: unless there is a terminal
+        self.bar = tqdm(total=self.work_before[-1], desc="scoring", unit_scale=True, leave=False, disable=quiet)
+
+    def now(self) -> float:
+        return self.clock.read() if self.clock else 0.0
+
+    def note_batch(self) -> None:
+        self.last_batch_at = self.now()
+
+    def project(self, replay: Replay) -> None:
+        """Log when the whole evaluation should end, once the pace of both the model and the replay is known."""
+        work_done, all_work = self.work_before[replay.queue.taken()], self.work_before[-1]
+        self.bar.update(work_done - self.bar.n)
+        targets = len(replay.split.target_bytes)
+        share = replay.replayed / targets
+        if not (self.clock and self.reports and share >= self.reports[0]):
+            return
+        self.reports = [later for later in self.reports if later > share]
+        ranks, now = self.runtime.world, self.now()
+        model_spent = ranks * (now - self.started) - replay.seconds  # summed over the ranks
+        model_left = model_spent * (all_work / work_done - 1)
+        replay_left = replay.seconds * (1 / share - 1)
+        finish = now + max(replay_left, (model_left + replay_left) / ranks)
+        self.runtime.log(f"eval_projected:{finish:.0f}s passes_a_token:{all_work / targets:.1f}")
+
+    def close(self, replay: Replay) -> None:
+        self.bar.close()
+        last_forward = max(gather(self.last_batch_at))
+        if self.clock:
+            self.runtime.log(
+                f"eval_stages before_model:{self.started:.2f}s model:{last_forward - self.started:.2f}s "
+                f"after_model:{self.now() - last_forward:.2f}s replay:{replay.seconds:.2f}s"
+            )
+
+
+def check_ttt_compiles(settings: Settings, runtime: Runtime) -> None:
+    """Before training, since uncompiled TTT would overrun the clock. The evaluation reuses the graphs."""
+    if not (settings.score.ttt_enabled and runtime.flash):
+        return
+    model = GPT(settings.model, runtime.score_dtype, runtime.kernels).requires_grad_(False).to(runtime.device)
+    if failure := Evaluator(model, True, settings, runtime, []).compile_ttt():
+        raise DoesNotFit(
+            f"Compiled TTT fails here ({failure}), and uncompiled it would be too slow for the contest. If memory ran "
+            "out, lower MEMORY_GB. To train anyway, set TTT_ENABLED=0, and score the model later with EVAL_ARTIFACT."
+        )
 
 
 def load_model(card: Card, weights: Mapping[str, Tensor], runtime: Runtime) -> GPT:
@@ -3614,8 +4014,8 @@ def evaluate_artifact(
 ) -> tuple[dict[str, Score], Score, float, bytes]:
     """Each scorer's score, the diagnostic score without TTT, the seconds on the clock, and documents.npz."""
     run, score, clock = settings.run, settings.score, Clock(runtime).start()
-    card, arrays = unpack_artifact(artifact)
-    model = load_model(card, dequantize(arrays), runtime)
+    card, _, weights = decode_artifact(artifact)
+    model = load_model(card, weights, runtime)
     clock.stop()
     evaluator = Evaluator(model, card.looped, settings, runtime, dataset.spellings())
     evaluator.warm_up()
@@ -3854,7 +4254,75 @@ def choose_kernels(settings: Settings, runtime: Runtime) -> None:
 # ======================================================================================================================
 
 RESULT_FORMAT = 1
+GPU_RANK_HOST_BYTES = 4e9  # an estimate of what CUDA, the compiler and a checkpoint add to a process
 CLOCKS = ("train_seconds", "eval_seconds", "total_seconds")
+
+
+@dataclass(frozen=True)
+class TrainingOrigin:
+    """How a checkpoint was trained."""
+
+    checkpoint_sha256: str
+    code_sha256: str
+    seed: int
+    train_seconds: float
+    hardware: str
+    validation_sha256: str  # of the whole split that the training shards were searched for
+    leaked_documents: int
+    log: str  # up to the checkpoint
+
+
+@dataclass(frozen=True)
+class ExportOrigin:
+    """How an artifact was made from that checkpoint."""
+
+    artifact_sha256: str
+    code_sha256: str
+    prequant_bpb: float
+    data_sha256: str  # of the text behind prequant_bpb
+    log: str  # up to the artifact
+
+
+@dataclass
+class Origin:
+    """What training.json says of the files beside it. A run that starts from one of them carries it on.
+
+    It is a file of its own because an artifact holds no time, and nothing derived from validation data.
+    """
+
+    training: TrainingOrigin | None = None
+    export: ExportOrigin | None = None
+
+    FORMAT = 1
+
+    @staticmethod
+    def read(file: Path, content: bytes) -> Origin:
+        """As much as describes this checkpoint or artifact."""
+        path = file.resolve().with_name("training.json")
+        if not path.exists():
+            return Origin()
+
+        def part(kind: Any, stored: Any) -> Any:
+            types = {field.name: field.type for field in dataclasses.fields(kind)}
+            require(stored is None or {name: type(value).__name__ for name, value in stored.items()} == types, "fields")
+            return stored and kind(**stored)
+
+        with refusing(f"{path} is damaged or is a newer release's", "Copy it again, or move it away to do without"):
+            stored = json.loads(path.read_bytes())
+            require(stored["format"] == Origin.FORMAT, "format")
+            origin = Origin(part(TrainingOrigin, stored["training"]), part(ExportOrigin, stored["export"]))
+        digest = sha256(content)
+        if origin.export and origin.export.artifact_sha256 == digest:
+            return origin
+        return Origin(origin.training if origin.training and origin.training.checkpoint_sha256 == digest else None)
+
+    def write(self, folder: Path) -> None:
+        content = json.dumps({"format": self.FORMAT, **dataclasses.asdict(self)}, indent=2)
+        write_whole(folder / "training.json", f"{content}\n".encode())
+
+    def without_logs(self) -> dict[str, Any]:
+        stages = dataclasses.asdict(self).items()
+        return {stage: part and {name: part[name] for name in part if name != "log"} for stage, part in stages}
 
 
 @dataclass(frozen=True)
@@ -3866,25 +4334,37 @@ class Job:
     dataset: Dataset
     split: Split
     folder: Path
+    identity: str  # see run_identity
     card: Card | None  # of either file
     checkpoint: Checkpoint | None  # given by EXPORT_CHECKPOINT, or left by an earlier start of this run
     artifact: bytes | None  # given by EVAL_ARTIFACT
-    leaked_documents: int | None  # None when nothing is trained
+    origin: Origin  # of that file, and then of those that this run makes
+    validation_sha256: str  # of the whole split
+    leaked_documents: int | None  # None if no training has searched its shards for this split
     hardware: str  # of every start, if the run is resumed
 
 
-def read_source(requested: Mapping[str, Any]) -> tuple[Card | None, Checkpoint | None, bytes | None]:
-    """The checkpoint or the artifact that the run starts from, if any, and its card."""
+class Source(NamedTuple):
+    """The checkpoint or the artifact that a run starts from, if any."""
+
+    origin: Origin
+    card: Card | None = None
+    checkpoint: Checkpoint | None = None
+    artifact: bytes | None = None
+
+
+def read_source(requested: Mapping[str, Any]) -> Source:
     checkpoint_path, artifact_path = requested.get("EXPORT_CHECKPOINT"), requested.get("EVAL_ARTIFACT")
     if checkpoint_path and artifact_path:
         raise UserError("EXPORT_CHECKPOINT and EVAL_ARTIFACT are both set. Unset one.")
-    if checkpoint_path:
-        checkpoint = Checkpoint.from_bytes(on_rank_zero(Path(checkpoint_path).read_bytes), checkpoint_path)
-        return checkpoint.card, checkpoint, None
+    if not (path := checkpoint_path or artifact_path):
+        return Source(Origin())
+    content = on_rank_zero(Path(path).read_bytes)
+    origin = on_rank_zero(lambda: Origin.read(Path(path), content))
     if artifact_path:
-        artifact = on_rank_zero(Path(artifact_path).read_bytes)
-        return unpack_artifact(artifact, artifact_path)[0], None, artifact
-    return None, None, None
+        return Source(origin, unpack_artifact(content, path)[0], artifact=content)
+    checkpoint = Checkpoint.from_bytes(content, path)
+    return Source(origin, checkpoint.card, checkpoint)
 
 
 def settle_settings(requested: dict[str, Any], card: Card | None, dataset: Dataset) -> Settings:
@@ -3925,8 +4405,8 @@ def run_identity(settings: Settings, dataset: Dataset, whole: Split, trains: boo
     return sha256(json.dumps([*facts, sha256(whole.tokens)]).encode())
 
 
-def claim_folder(run: RunSettings, identity: str, hardware: str) -> tuple[Checkpoint | None, str]:
-    """Refuse to overwrite what cost time to make. Return this run's earlier checkpoint, and its hardware so far."""
+def claim_folder(run: RunSettings, identity: str, hardware: str) -> str:
+    """Refuse to overwrite what cost time to make. Return the hardware of this run's starts so far."""
     folder, source = Path(run.artifact_dir), run.export_checkpoint or run.eval_artifact
     if (folder / "result.json").exists():
         raise UserError(f"{folder} holds a finished run. Choose another RUN_ID or ARTIFACT_DIR.")
@@ -3938,7 +4418,7 @@ def claim_folder(run: RunSettings, identity: str, hardware: str) -> tuple[Checkp
         except (BlockingIOError, PermissionError):
             raise UserError(f"Another process is running in {folder}. Choose another RUN_ID or ARTIFACT_DIR.") from None
     if source and Path(source).resolve().parent == folder.resolve():
-        return None, hardware
+        return hardware
     ways = {"model.golf": "EVAL_ARTIFACT", "checkpoint.pt": "EXPORT_CHECKPOINT", "progress.bin": ""}
     saved = [name for name in ways if (folder / name).exists()]
     owner, *earlier = os.read(claim, 1 << 16).decode(errors="replace").split("\n")
@@ -3950,9 +4430,7 @@ def claim_folder(run: RunSettings, identity: str, hardware: str) -> tuple[Checkp
         )
     machines = dict.fromkeys([*(earlier if saved else []), hardware])
     os.ftruncate(claim, os.pwrite(claim, "\n".join([identity, *machines]).encode(), 0))
-    path = folder / "checkpoint.pt"
-    checkpoint = Checkpoint.from_bytes(path.read_bytes(), str(path)) if path.exists() and not source else None
-    return checkpoint, ", then ".join(machines)
+    return ", then ".join(machines)
 
 
 def log_idle_variables(environ: Mapping[str, str], settings: Settings, runtime: Runtime) -> None:
@@ -3964,11 +4442,11 @@ def log_idle_variables(environ: Mapping[str, str], settings: Settings, runtime: 
             runtime.log(f"no_effect:{name}")
 
 
-def check_job(environ: Mapping[str, str], device: torch.device) -> Job:
-    """Find every mistake that can be found before time is spent."""
+def inspect_job(environ: Mapping[str, str], device: torch.device) -> Job:
+    """Find every mistake in the settings and the files that can be found before time is spent. It writes nothing."""
     with agreed():
         requested = requested_variables(environ)
-    card, checkpoint, artifact = read_source(requested)
+    origin, card, checkpoint, artifact = read_source(requested)
     with agreed():
         early = make_settings(requested | (card.settings if card else {}))
         dataset = open_dataset(early.run)
@@ -3984,21 +4462,87 @@ def check_job(environ: Mapping[str, str], device: torch.device) -> Job:
     steering = run.val_docs, run.val_tokens, run.val_loss_every, run.save_every_seconds, run.compile, run.triton_kernels
     if len(set(gather((identity, json.dumps(settings.stored()), steering, *runtime.attentions)))) > 1:
         raise UserError("The nodes have different settings, code, kernels or data. Give them all the same.")
-    leaked = None if card else check_training_shards(dataset, whole, settings.model.vocab_size, runtime)
-    resumed, hardware = on_rank_zero(lambda: claim_folder(run, identity, f"{runtime.world} x {runtime.hardware}"))
-    folder = Path(run.artifact_dir)
-    runtime.log_path = folder / "train.log"
-    log_idle_variables(environ, settings, runtime)
-    return Job(settings, runtime, dataset, split, folder, card, resumed or checkpoint, artifact, leaked, hardware)
+    JobQueue(runtime).close()  # its connections are first needed after the training
+    validation_sha256 = sha256(whole.tokens)
+    leaked = None
+    if not card:
+        leaked = check_training_shards(dataset, whole, settings.model.vocab_size, runtime)
+    elif origin.training and origin.training.validation_sha256 == validation_sha256:
+        leaked = origin.training.leaked_documents
+    return Job(
+        settings=settings,
+        runtime=runtime,
+        dataset=dataset,
+        split=split,
+        folder=Path(run.artifact_dir),
+        identity=identity,
+        card=card,
+        checkpoint=checkpoint,
+        artifact=artifact,
+        origin=origin,
+        validation_sha256=validation_sha256,
+        leaked_documents=leaked,
+        hardware=gather(f"{runtime.world} x {runtime.hardware}")[0],
+    )
+
+
+def check_job(environ: Mapping[str, str], device: torch.device) -> Job:
+    """An inspected job that has its folder, with the checkpoint that an earlier start left there."""
+    job = inspect_job(environ, device)
+    on_rank_zero(lambda: check_host_memory(job.settings, job.split, job.runtime))
+    hardware = on_rank_zero(lambda: claim_folder(job.settings.run, job.identity, job.hardware))
+    job.runtime.log_path = job.folder / "train.log"
+    if job.card:
+        on_rank_zero(lambda: log_origin(job))
+    log_idle_variables(environ, job.settings, job.runtime)
+    if not job.card and on_rank_zero((job.folder / "checkpoint.pt").exists):
+        resumed = read_source({"EXPORT_CHECKPOINT": str(job.folder / "checkpoint.pt")})
+        return dataclasses.replace(job, hardware=hardware, checkpoint=resumed.checkpoint, origin=resumed.origin)
+    return dataclasses.replace(job, hardware=hardware)
+
+
+def read_log(job: Job) -> str:
+    path = job.folder / "train.log"
+    return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+
+
+def log_origin(job: Job) -> None:
+    """Begin the log with that of the stages which made the file."""
+    origin, run, log = job.origin, job.settings.run, job.runtime.log
+    stage = origin.export or origin.training
+    if stage and stage.log not in read_log(job):
+        log(stage.log.removesuffix("\n"))
+    vouched = "carried" if origin.training else "unknown (no training.json beside the file describes it)"
+    log(f"started_from:{run.export_checkpoint or run.eval_artifact} training:{vouched}")
+
+
+def disk_bytes(settings: Settings) -> int:
+    """Two saves while one replaces the other, and the checkpoint."""
+    shapes = weight_shapes(settings.model)
+    weights, hessians = (sum(map(math.prod, x.values())) for x in (shapes, hessian_shapes(shapes, backward=True)))
+    return 4 * (8 * weights + hessians)
 
 
 def check_disk(settings: Settings, folder: Path) -> None:
     """Refuse now what would otherwise fail once the training is paid for."""
-    shapes = weight_shapes(settings.model)
-    weights, hessians = (sum(map(math.prod, x.values())) for x in (shapes, hessian_shapes(shapes, backward=True)))
-    needed = 4 * (8 * weights + hessians)  # two saves while one replaces the other, and the checkpoint
-    if (free := shutil.disk_usage(folder).free) + sum(path.stat().st_size for path in folder.iterdir()) < needed:
-        raise UserError(f"The run needs {needed >> 20} MiB in {folder}, which has {free >> 20}. Free some space.")
+    needed = disk_bytes(settings)
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    if free + sum(path.stat().st_size for path in folder.glob("*")) < needed:
+        raise DoesNotFit(f"The run needs {needed >> 20} MiB in {folder}, which has {free >> 20}. Free some space.")
+
+
+def check_host_memory(settings: Settings, split: Split, runtime: Runtime) -> None:
+    """Refuse now a run that the kernel would kill during its evaluation."""
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    tables = scorers_host_bytes(settings.score, len(split.target_bytes))
+    needed = tables + ranks_here * GPU_RANK_HOST_BYTES * runtime.on_gpu
+    if (free := free_host_memory()) < needed:
+        switches = {SCORER_SWITCHES[name].upper(): None for name in settings.score.scorers[:0:-1]}
+        raise DoesNotFit(
+            f"The evaluation needs {needed / 1e9:.3g} GB of host memory, {tables / 1e9:.3g} of it for the scorers, "
+            f"and {free / 1e9:.3g} are free. Use a larger machine, or set "
+            + " or ".join([*(f"{switch}=0" for switch in switches), "VAL_DOCS lower."])
+        )
 
 
 def describe_data(job: Job) -> dict[str, Any]:
@@ -4015,17 +4559,45 @@ def describe_data(job: Job) -> dict[str, Any]:
     }
 
 
+def save_checkpoint(job: Job, checkpoint: Checkpoint) -> None:
+    """Its origin goes first, so that no checkpoint is left without one."""
+    content = checkpoint.to_bytes()
+    job.origin.training = TrainingOrigin(
+        checkpoint_sha256=sha256(content),
+        code_sha256=sha256(own_script()[1]),
+        seed=job.settings.run.seed,
+        train_seconds=checkpoint.train_seconds,
+        hardware=job.hardware,
+        validation_sha256=job.validation_sha256,
+        leaked_documents=job.leaked_documents or 0,
+        log=read_log(job),
+    )
+    job.origin.write(job.folder)
+    write_whole(job.folder / "checkpoint.pt", content)
+
+
 def build_artifact(job: Job, code_bytes: int) -> tuple[bytes, dict[str, Any]]:
     """Train and export, as far as that is still to do. Return the artifact and these stages' figures."""
-    settings, runtime = job.settings, job.runtime
+    settings, runtime, origin = job.settings, job.runtime, job.origin
+    data_sha256 = sha256(job.split.tokens)
     if job.artifact and job.card:
-        return job.artifact, {"prequant_bpb": None, "steps": job.card.steps, "train_seconds": None}
+        return job.artifact, {
+            "prequant_bpb": origin.export.prequant_bpb
+            if origin.export and origin.export.data_sha256 == data_sha256
+            else None,
+            "steps": job.card.steps,
+            "train_seconds": origin.training and origin.training.train_seconds,
+        }
     cap = settings.run.submission_size_cap
     check_export(settings, job.checkpoint, cap - code_bytes)
-    if not job.checkpoint:
-        on_rank_zero(lambda: check_disk(settings, job.folder))
     validate = functools.partial(plain_score, split=job.split, settings=settings, runtime=runtime)
-    checkpoint = job.checkpoint or train_model(settings, job.dataset, runtime, validate)
+    checkpoint = job.checkpoint
+    if not checkpoint:
+        on_rank_zero(lambda: check_disk(settings, job.folder))
+        check_ttt_compiles(settings, runtime)
+        runtime.release_memory()
+        checkpoint = train_model(settings, job.dataset, runtime, validate, functools.partial(save_checkpoint, job))
+        runtime.release_memory()
     card = dataclasses.replace(checkpoint.card, settings=settings.stored())
 
     clock = Clock(runtime).start()
@@ -4036,6 +4608,9 @@ def build_artifact(job: Job, code_bytes: int) -> tuple[bytes, dict[str, Any]]:
         started = time.perf_counter()
         artifact = export_artifact(checkpoint, card, cap - code_bytes, cap)
         runtime.log(f"quantizer:{settings.export.quantizer} export_time:{time.perf_counter() - started:.1f}s")
+        origin.export = ExportOrigin(
+            sha256(artifact), sha256(own_script()[1]), prequant.bpb, data_sha256, read_log(job)
+        )
         return artifact
 
     figures = {"prequant_bpb": prequant.bpb, "steps": card.steps, "train_seconds": checkpoint.train_seconds}
@@ -4089,6 +4664,7 @@ def score_job(job: Job, artifact: bytes) -> dict[str, Any]:
 def store_submission(job: Job, artifact: bytes) -> dict[str, Any]:
     """Write the counted files, and return their sizes and hashes."""
     source, code = own_script()
+    on_rank_zero(lambda: job.origin.write(job.folder))
     on_rank_zero(lambda: write_whole(job.folder / "model.golf", artifact))
     on_rank_zero(lambda: write_whole(job.folder / "train_gpt.packed.py", code))
     if source != code:
@@ -4113,6 +4689,7 @@ def run_job(job: Job) -> dict[str, Any]:
     result = {"format": RESULT_FORMAT, **score_job(job, artifact), **training, **files, **data}
     result |= {"total_seconds": time.perf_counter() - started, "within_limits": not broken_limits(result, cap)}
     result |= {"hardware": job.hardware, "software": software, "settings": settings.variables()}
+    result["origin"] = on_rank_zero(job.origin.without_logs)
     on_rank_zero(lambda: write_results(result, job))
 
     for limit in broken_limits(result, cap):

@@ -15,8 +15,10 @@ BYTES_TOLERANCE = 0.001  # tokenizers differ a little in what they count, and th
 def other_conditions(run: Run) -> list[str]:
     """Where the run was not made on the contest's hardware or data."""
     result, found = run.result, []
-    if not all(re.match(r"8 x .*\bH100\b", start) for start in result["hardware"].split(", then ")):
-        found.append(f"ran on {result['hardware']}, not on 8 x H100")
+    trained_on = run.origin("training").get("hardware", result["hardware"])
+    for hardware, verb in {trained_on: "was trained", result["hardware"]: "ran"}.items():
+        if not all(re.match(r"8 x .*\bH100\b", start) for start in hardware.split(", then ")):
+            found.append(f"{verb} on {hardware}, not on 8 x H100")
     documents, size = result["scored_documents"], result["scored_bytes"]
     if documents != VALIDATION_DOCUMENTS or not math.isclose(size, VALIDATION_BYTES, rel_tol=BYTES_TOLERANCE):
         found.append(f"scored {documents:,} documents of {size:,} bytes, which are not the contest's validation split")
@@ -32,8 +34,21 @@ def broken_rules(run: Run) -> list[str]:
     if not result["full_validation"]:
         found.append("scored only a subset of the validation split")
     if run.settings.get("EVAL_ARTIFACT") or run.settings.get("EXPORT_CHECKPOINT"):
-        found.append("started from a file, so its log and code do not vouch for the training")
+        found += [f"started from a file {fault}" for fault in origin_faults(run)]
     return found
+
+
+def origin_faults(run: Run) -> list[str]:
+    """Why a run does not stand for the training that it started from."""
+    training, export = run.origin("training"), run.origin("export")
+    if not (training and export):
+        return ["with no training.json beside it, so nothing vouches for the training"]
+    rules = {
+        "that other code made": training["code_sha256"] == export["code_sha256"] == run.result["code_sha256"],
+        f"that was trained with seed {training['seed']}": training["seed"] == run.seed,
+        "whose training data was not searched for this validation split": run.result["leaked_documents"] is not None,
+    }
+    return [fault for fault, holds in rules.items() if not holds]
 
 
 def audit_faults(run: Run) -> list[str]:

@@ -64,10 +64,10 @@ class ProbeText:
         evaluator = self.entry.evaluator(**self.changes)
         run_model = evaluator.run_model
 
-        def watched(split: Any, record: Any, *rest: Any) -> None:
+        def watched(split: Any, record: Any, *rest: Any) -> Any:
             keep = record.keep
             record.keep = lambda log_probs, at, real: keep(watch(log_probs, at, real), at, real)
-            run_model(split, record, *rest)
+            return run_model(split, record, *rest)
 
         evaluator.run_model = watched
         return evaluator.nats(self.entry.split(tokens))

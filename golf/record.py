@@ -10,7 +10,7 @@ import shlex
 import statistics
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -95,12 +95,16 @@ def describe(runs: Sequence[Run], args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def shell_variables(run: Run) -> str:
+def shell_variables(run: Run, always: Container[str] = ()) -> str:
     """The run's settings as a shell prefix. What the preset implies is known only for the installed code."""
     implied = {}
     if run.made_by_installed_code:
         implied = tg.make_settings(tg.requested_variables({"PRESET": run.settings.get("PRESET", "")})).variables()
-    chosen = {name: value for name, value in run.recipe.items() if name == "PRESET" or implied.get(name) != value}
+    chosen = {
+        name: value
+        for name, value in run.recipe.items()
+        if name == "PRESET" or name in always or implied.get(name) != value
+    }
     return " ".join(shlex.quote(name) + "=" + shlex.quote(str(value)) for name, value in chosen.items())
 
 
@@ -110,6 +114,9 @@ def commands(first: Run, seeds: Sequence[int]) -> tuple[str, str]:
     start = f"DATA_PATH=$DATA torchrun --standalone --nproc_per_node={ranks[0] if ranks else 1} train_gpt.py"
     variables = shell_variables(first)
     train = f"for SEED in {' '.join(map(str, seeds))}; do\n  SEED=$SEED {variables} \\\n  {start}\ndone"
+    # The artifact's own scoring settings would be the defaults, and are another run's if this one started from it.
+    overridden = tg.Settings().variables("score") if first.settings.get("EVAL_ARTIFACT") else ()
+    variables = shell_variables(first, overridden)
     score = f"EVAL_ARTIFACT=seed{first.seed}/model.golf SEED={first.seed} {variables} \\\n{start}"
     return "    " + "\n    ".join(train.splitlines()), "    " + "\n    ".join(score.splitlines())
 
@@ -195,6 +202,8 @@ def gather_files(runs: Sequence[Run], entry: Mapping[str, Any], weights: bool) -
         if weights or (run.folder / "model.golf").exists():
             artifact = run.artifact()  # checked even when it is left out
             files |= {f"seed{run.seed}/model.golf": artifact} if weights else {}
+        if weights and (run.folder / "training.json").exists():
+            files[f"seed{run.seed}/training.json"] = run.path("training.json").read_bytes()
     return files
 
 

@@ -29,6 +29,10 @@ RESULT_TYPES: dict[str, Any] = {
     **dict.fromkeys(("scorers", "settings", "software"), dict),
     "tokenizer_sha256": (str, type(None)),
 }
+ORIGIN_TYPES: dict[str, dict[str, type]] = {
+    "training": {"code_sha256": str, "seed": int, "hardware": str},
+    "export": {"code_sha256": str},
+}
 # These say where a run read and wrote, and whose it is. With the seed, they may differ between repeats of one run.
 LOCAL_SETTINGS = (
     "SEED DATA_PATH TOKENIZER_PATH RUN_ID ARTIFACT_DIR EXPORT_CHECKPOINT EVAL_ARTIFACT "
@@ -56,11 +60,18 @@ def wrong_fields(result: dict[str, Any]) -> list[str]:
     if wrong := [name for name, kind in RESULT_TYPES.items() if not is_a(result.get(name, ...), kind)]:
         return wrong
     totals = result["scorers"].values()
+    origin = result.get("origin", {})
     holds = {
         "scorers": all(
             is_a(total, dict) and is_a(total.get(key), NUMBER) for total in totals for key in ("bpb", "nats")
         ),
         "scorer": result["scorer"] in result["scorers"],
+        "origin": is_a(origin, dict)
+        and all(
+            origin.get(stage) is None
+            or (is_a(origin[stage], dict) and all(is_a(origin[stage].get(key), kind) for key, kind in types.items()))
+            for stage, types in ORIGIN_TYPES.items()
+        ),
         "SEED": is_a(result["settings"].get("SEED"), int),
         "software": all(is_a(result["software"].get(name), str) for name in ("python", "torch", "attention")),
         **{name: result[name] > 0 for name in ("scored_tokens", "scored_bytes")},
@@ -116,6 +127,10 @@ class Run:
         """By scorer, leaving out one that stopped before the others, as under PPM_SUBSET_TOKENS."""
         tokens, totals = self.result["scored_tokens"], self.result["scorers"]
         return {name: total["bpb"] for name, total in totals.items() if total.get("tokens", tokens) == tokens}
+
+    def origin(self, stage: str) -> dict[str, Any]:
+        """How the "training" or the "export" was done, by this run or by one it started from. Empty if unknown."""
+        return self.result.get("origin", {}).get(stage) or {}
 
     def bpb(self, scorer: str) -> float:
         if scorer not in self.bpbs:

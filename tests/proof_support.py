@@ -67,8 +67,8 @@ PREDICT = "log_probs = self.predict(record.tokens[at], end - begin)"
 ADAPTS_FIRST = (
     PREDICT,
     f"""{PREDICT}
-                if self.adapters and learners:
-                    self.adapters.learn(log_probs, record.tokens[at[:learners, new] + 1])
-                    {PREDICT}""",
+            if self.adapters and learners:
+                self.adapters.learn(log_probs, record.tokens[at[:learners, new] + 1])
+                {PREDICT}""",
 )
 NO_NORMALISER = ("* boosts - log_normalizer", "* boosts")

@@ -94,8 +94,9 @@ def test_a_smaller_gpu_splits_a_micro_batch(monkeypatch, memory, rows):
     assert shape.tokens * tg.activation_bytes(settings.model, torch.bfloat16, compiled=True) <= 0.8 * memory
 
 
-def test_r5_ttt_never_recompiles_or_waits_after_warm_up(monkeypatch, graphs):
-    settings = settings_for(PRESET="record", TTT_EVAL_SEQ_LEN=200, TTT_BATCH_SIZE=8, **SHALLOW)
+@pytest.mark.parametrize("recompute", [32768, 47])
+def test_r5_ttt_never_recompiles_or_waits_after_warm_up(monkeypatch, graphs, recompute):
+    settings = settings_for(PRESET="record", TTT_EVAL_SEQ_LEN=200, TTT_BATCH_SIZE=8, TTT_RECOMPUTE=recompute, **SHALLOW)
     runtime = h100(monkeypatch, settings)
     model = tg.GPT(settings.model, runtime.score_dtype, runtime.kernels).requires_grad_(False).to(META)
     evaluator = tg.Evaluator(model, True, settings, runtime, [])
@@ -111,7 +112,8 @@ def test_r5_ttt_never_recompiles_or_waits_after_warm_up(monkeypatch, graphs):
     ]
     record = tg.Record(runtime.upload(split.tokens.astype(np.int64)), scorers, queries, settings.model.vocab_size)
     with torch.compiler.set_stance("fail_on_recompile"):
-        evaluator.run_model(split, record, None)
+        for documents in evaluator.schedule(split.lengths).batches:
+            evaluator.score_batch(split, documents, record)
 
 
 def test_ttt_goes_on_uncompiled_if_the_compiler_fails(monkeypatch, capsys):
@@ -164,7 +166,7 @@ def test_the_compiled_optimizer_and_padded_loss_match_their_twins(graphs):
         optimizer = tg.Optimizer(model, settings.train, cpu_runtime(settings), compiled)
         summed_loss = torch.compile(model.summed_loss, fullgraph=True) if compiled else model.summed_loss
         ids, targets, positions, offsets = map(
-            torch.from_numpy, tg.RowShape(90, 32, 9, padded=compiled).pack(tg.synthetic_tokens(61, 64, 25))[0]
+            torch.from_numpy, tg.RowShape(90, 32, 12, padded=compiled).pack(tg.synthetic_tokens(61, 64, 25))[0]
         )
         for rate in (1.0, 0.5):
             summed_loss(model(ids, tg.Layout(positions, offsets), settings.model.visits(True)), targets).backward()

@@ -43,6 +43,8 @@ def copy_run(smoke_run, tmp_path):
     def make(name, seed=1, bpb=None, audit=True, settings=(), **changes):
         folder, result = shutil.copytree(smoke_run.folder, tmp_path / name), smoke_run.result | changes
         result["settings"] |= {"SEED": seed, **dict(settings)}
+        if "origin" not in changes:
+            result["origin"]["training"] |= {"hardware": result["hardware"], "seed": seed}
         if bpb:
             result["val_bpb"] = result["scorers"][result["scorer"]]["bpb"] = bpb
         (folder / "result.json").write_text(json.dumps(result))
@@ -161,7 +163,7 @@ def test_a_contest_record_holds_the_counted_code_and_the_runs_figures(golf, copy
         ({"artifact_bytes": 16_000_001, "settings": {"SUBMISSION_SIZE_CAP": 2**24}}, "over a limit"),
         ({"train_seconds": 600.1}, "over a limit"),
         ({"eval_seconds": 600.1}, "over a limit"),
-        ({"train_seconds": None, "settings": {"EVAL_ARTIFACT": "model.golf"}}, "started from a file"),
+        ({"train_seconds": None, "origin": {}, "settings": {"EVAL_ARTIFACT": "model.golf"}}, "started from a file"),
         ({"audit": False}, "failed its audit (normalised)"),
         ({"audit": None}, "golf audit"),
     ],

@@ -46,9 +46,10 @@ def test_s1_every_target_is_scored_once_at_any_batch_size(mode):
 
 
 @pytest.mark.parametrize("repeat", [0, 2])
-def test_s1_a_dropped_or_repeated_batch_stops_the_run(monkeypatch, repeat):
+def test_s1_a_dropped_or_repeated_chunk_stops_the_run(monkeypatch, repeat):
     scorer = evaluator(TTT_BATCH_SIZE=2)
-    monkeypatch.setattr(scorer.runtime, "queue", lambda jobs: [0] * repeat + list(range(1, jobs)))
+    steps = scorer.steps
+    monkeypatch.setattr(scorer, "steps", lambda lengths: [*steps(lengths)][:1] * repeat + [*steps(lengths)][1:])
     with pytest.raises(tg.RunError, match="exactly once"):
         scorer.nats(split_of(TOKENS))
 
@@ -152,8 +153,8 @@ def test_a_phase_is_an_epoch_of_sgd_on_the_documents_scored_so_far(monkeypatch):
 def test_a_warm_start_is_the_a_that_the_phases_last_document_ended_with():
     warm, cold = evaluator(**MODES["phased"] | {"PHASED_TTT_NUM_PHASES": 1}), evaluator(TTT_BATCH_SIZE=1)
     nats = warm.nats(split_of(TOKENS))["control"]
-    cold.runtime.queue = lambda jobs: reversed(range(jobs))  # the longest, document 3, comes last
-    cold.nats(split_of(TOKENS))
+    cold.batches = lambda lengths, documents: [np.array([document]) for document in sorted(documents)]
+    cold.nats(split_of(TOKENS[:33]))  # document 3 comes last
     ended_with = cold.adapters.weights[0, : cold.adapters.a_size]
     torch.testing.assert_close(warm.adapters.start_a(4), ended_with, atol=1e-4, rtol=0)
     assert not torch.allclose(ended_with, cold.adapters.start_a(3), atol=1e-3)
@@ -175,7 +176,7 @@ def test_s7_scoring_and_adapting_leave_the_model_as_it_was(mode):
 def test_r4_long_documents_get_smaller_batches():
     scorer = evaluator(TTT_EVAL_SEQ_LEN=1000, MEMORY_GB=0.1, TTT_BATCH_SIZE=32)
     lengths = np.array([10] * 40 + [5000] * 5 + [200] * 10)
-    batches = scorer.batches(lengths, range(55))
+    batches = scorer.batches(lengths, np.arange(55))
     assert sorted(np.concatenate(batches)) == list(range(55))
     assert len(batches[0]) < 5 and max(map(len, batches)) == 32
     token_bytes = tg.activation_bytes(scorer.model.shape, torch.float32, compiled=False)

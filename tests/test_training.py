@@ -29,7 +29,8 @@ def step_gradient(trainer, stream):
 def test_rows_hold_every_target_once_in_one_shape(seed):
     rng = np.random.default_rng(seed)
     tokens = random_stream(rng.integers(2, 400), seed, bos_share=rng.choice([0, 0.02, 0.3, 1]))
-    shape = tg.RowShape(tokens=int(rng.integers(32, 200)), longest=int(rng.integers(1, 33)), segments=9, padded=True)
+    size, longest = int(rng.integers(32, 200)), int(rng.integers(1, 33))
+    shape = tg.RowShape(size, longest, segments=size // longest + 9, padded=True)
     rows = shape.pack(tokens)
     ids, targets, positions = (np.concatenate([row[part][0] for row in rows]) for part in range(3))
     real = targets != tg.NO_TARGET
