@@ -36,17 +36,24 @@ def largest(figures: list[dict[str, Any]]) -> dict[str, float]:
 
 class ProbeText:
     """Validation text, arranged so that every part of the evaluation has work: a passage; an empty document; the
-    passage again, where hints fire; a document longer than the window; and the passage with one token wrong.
+    passage again, where hints fire; a longer document; the passage with one token wrong; and, unless the window
+    slid in that longer one, a document in which it does. That comes last, since each swap scores all that precedes it.
     """
 
     def __init__(self, entry: Entry, validation: np.ndarray) -> None:
         evaluator, score = entry.evaluator(), entry.settings.score
         slid = next(chunk for chunk in evaluator.chunks() if chunk.first)
-        size, long_size = score.token_order + PASSAGE, max(LEAST_LONG, slid.end + TAIL)
-        passage, long = np.split(np.resize(validation[validation != tg.BOS], size + long_size), [size])
+        size, sliding_size = score.token_order + PASSAGE, slid.end + TAIL
+        text = np.resize(validation[validation != tg.BOS], size + LEAST_LONG + sliding_size)
+        passage, long, sliding = np.split(text, [size, size + LEAST_LONG])
         altered = passage.copy()
         altered[-TAIL] = long[long != passage[-TAIL]][0]
-        documents = passage, passage[:0], passage, long, altered
+        documents = [passage, passage[:0], passage, long, altered]
+        short_targets = sum(len(document) + 1 for document in documents) - 1
+        sliding_start = 2 * size + 3
+        if sliding_size > LEAST_LONG:
+            documents.append(sliding)
+            sliding_start = short_targets + 1
         self.entry, self.tokens = entry, np.concatenate([np.insert(text, 0, tg.BOS) for text in documents])
         # Phases that begin after thousands of documents would go unprobed.
         self.changes = {"PHASED_TTT_PREFIX_DOCS": min(score.phased_ttt_prefix_docs, 3)}
@@ -56,8 +63,8 @@ class ProbeText:
         gains = {name: self.nats["control"] - nats for name, nats in self.nats.items() if name != "control"}
         self.acted = {name: int((np.abs(gain) > LEAST_ACTION).sum()) for name, gain in gains.items()}
         # The model is tried in the first chunk of a window that has moved, and a scorer where it gained most.
-        self.places = {"control": 2 * size + 3 + (slid.begin + slid.end) // 2}
-        self.places |= {name: int(gain.argmax()) for name, gain in gains.items()}
+        self.places = {"control": sliding_start + (slid.begin + slid.end) // 2}
+        self.places |= {name: int(gain[:short_targets].argmax()) for name, gain in gains.items()}
 
     def evaluate(self, tokens: np.ndarray, watch: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Nats:
         """The batched evaluation, with `watch` between the loop and the record that it fills."""
