@@ -6,16 +6,12 @@ import itertools
 import json
 import os
 import re
-import signal
-import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 import train_gpt as tg
+from golf.launch import add_nproc_argument, launch, process_count
 from golf.runs import Run
 from golf.tables import spread, text_table
 
@@ -41,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seeds", default="42,0,1234", help="default: %(default)s")
     parser.add_argument("--out", type=Path, default=Path("runs", "sweep"), help="default: %(default)s")
-    parser.add_argument("--nproc", type=int, help="processes of each run; default: one for each GPU, or 1")
+    add_nproc_argument(parser)
 
 
 def parse_seeds(text: str) -> list[int]:
@@ -87,28 +83,6 @@ def plan(grid: Mapping[str, Sequence[str]], out: Path) -> list[Combination]:
     return list(combinations.values())
 
 
-def launch(variables: Mapping[str, str], processes: int) -> tuple[int, int | None]:
-    """One run. Return its exit status, and the signal that told the sweep to stop, if one came."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"]
-    # In a session of its own, the run gets each signal once, from here, whether a terminal or `kill` sent it.
-    child = subprocess.Popen([*torchrun, tg.__file__], env=os.environ | variables, start_new_session=True)
-    received = None
-
-    def pass_on(number: int, _frame: object) -> None:
-        nonlocal received
-        received = number
-        child.send_signal(number)
-
-    stops = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
-    handlers = {number: signal.signal(number, pass_on) for number in stops}
-    try:
-        status = child.wait()
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    return status, received
-
-
 def summary_row(combination: Combination, seeds: Sequence[int]) -> list[object]:
     runs = [Run.open(combination.run_folder(seed)) for seed in seeds if combination.finished(seed)]
     notes = [f"seed {seed} unfinished" for seed in seeds if not combination.finished(seed)]
@@ -122,8 +96,7 @@ def summary_row(combination: Combination, seeds: Sequence[int]) -> list[object]:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.nproc is not None and args.nproc < 1:
-        raise tg.UserError(f"--nproc {args.nproc} is not valid. Use 1 or more.")
+    processes = process_count(args)
     seeds, combinations = parse_seeds(args.seeds), plan(parse_grid(args.grid), args.out)
     args.out.mkdir(parents=True, exist_ok=True)
     jobs, stop = list(itertools.product(seeds, combinations)), None  # seed by seed, so that half a sweep is balanced
@@ -134,7 +107,7 @@ def run(args: argparse.Namespace) -> int:
             continue
         print(f"{heading} in {folder}", flush=True)
         variables = combination.variables | {"SEED": str(seed), "ARTIFACT_DIR": str(folder)}
-        status, stop = launch(variables, args.nproc or torch.cuda.device_count() or 1)
+        status, stop = launch([tg.__file__], variables, processes)
         if stop:
             break
         if status:

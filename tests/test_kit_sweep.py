@@ -25,7 +25,7 @@ def launched(monkeypatch, smoke_run):
     """The variables of each launch, which finishes at once."""
     calls = []
 
-    def launch(variables, processes):
+    def launch(arguments, variables, processes):
         calls.append(variables)
         shutil.copytree(smoke_run.folder, variables["ARTIFACT_DIR"])
         return 0, None
