@@ -235,6 +235,9 @@ class TrainSettings:
         stages = re.findall(r"(\d+)@([\d.]+)", self.train_seq_schedule)
         return [*((int(tokens), float(until)) for tokens, until in stages), (self.train_seq_len, math.inf)]
 
+    def cut_at(self, progress: float) -> int:
+        return next(tokens for tokens, until in self.cuts if progress < until)
+
 
 @dataclass(frozen=True)
 class ExportSettings:
@@ -327,6 +330,11 @@ class ScoreSettings:
     @property
     def headline(self) -> str:
         return self.headlines[-1] if self.scorer == "auto" else self.scorer
+
+    @property
+    def switches_off(self) -> list[str]:
+        """What would turn off each scorer that is on, for messages."""
+        return list(dict.fromkeys(f"{SCORER_SWITCHES[name].upper()}=0" for name in self.scorers[1:]))
 
     @property
     def ttt_caches(self) -> bool:
@@ -1906,6 +1914,16 @@ class Trainer:
             self.calibrate(shards, 0, shape.visits(looped=True), out_of_time=lambda: True)
         return step_seconds, clock.stop()
 
+    def take_step(
+        self, batch: Sequence[Sequence[Row]], looped: bool, progress: float, clock: Clock, signals: Sequence[int] = ()
+    ) -> tuple[float, float, bool]:
+        """The mean loss, the slowest clock and whether a signal came: the same on every rank, so all act alike."""
+        train = self.settings.train
+        own_loss = self.accumulate(batch, self.settings.model.visits(looped))
+        vote = self.runtime.start_vote(own_loss, clock.read(), bool(signals))
+        self.optimizer.step(lr_multiplier(progress, train), muon_momentum(self.optimizer.count, train))
+        return vote()
+
     def take_steps(
         self, shards: Sequence[np.ndarray], clock: Clock, seconds: float, validate: Validate, signals: Sequence[int]
     ) -> bool:
@@ -1914,17 +1932,14 @@ class Trainer:
         step, elapsed, saved, looped, done, context = self.optimizer.count, clock.spent, clock.spent, False, False, 0
         while not done:
             progress = max(step / train.iterations, elapsed / seconds)
-            cut = next(tokens for tokens, until in train.cuts if progress < until)
+            cut = train.cut_at(progress)
             if cut != context:
                 context, batches = cut, self.batches(shards, step, cut)
                 log(f"context:{context} step:{step}")
             if not looped and shape.num_loops and progress >= train.enable_looping_at:
                 looped = True
                 log(f"layer_loop:enabled step:{step} frac:{progress:.3f}")
-            own_loss = self.accumulate(next(batches), shape.visits(looped))
-            vote = self.runtime.start_vote(own_loss, clock.read(), bool(signals))
-            self.optimizer.step(lr_multiplier(progress, train), muon_momentum(step, train))
-            loss, now, stop = vote()  # the same on every rank, so all take the same branches
+            loss, now, stop = self.take_step(next(batches), looped, progress, clock, signals)
             step, elapsed, took = step + 1, now, now - elapsed
             if not math.isfinite(loss):
                 raise RunError(f"The training loss is {loss} at step {step}. Lower the learning rates.")
@@ -2011,6 +2026,14 @@ class Trainer:
         tokens = done * train.train_batch_tokens
         return {name: runtime.sum_(total).div_(tokens) for name, total in hessians.items()}, done
 
+    def checkpoint(self, dataset: Dataset, looped: bool, hessians: Mapping[str, Tensor], seconds: float) -> Checkpoint:
+        return Checkpoint(
+            card=Card(self.settings.stored(), dataset.tokenizer_sha256, self.optimizer.count, looped),
+            weights={name: weight.to("cpu", copy=True) for name, weight in self.model.state_dict().items()},
+            hessians={name: hessian.cpu() for name, hessian in hessians.items()},
+            train_seconds=seconds,
+        )
+
     def backpropagate_samples(self, state: Tensor, hessians: Mapping[str, Tensor]) -> None:
         """With targets drawn from the model itself, the gradients' second moments are the KL divergence's curvature."""
         logits = self.model.logits(state)[0]
@@ -2083,13 +2106,9 @@ def train_model(
         trainer.optimizer.adopt_average()
         hessians, batches = trainer.calibrate(shards, steps, settings.model.visits(looped), out_of_time)
         spent = clock.stop()
-        weights = {name: weight.to("cpu", copy=True) for name, weight in trainer.model.state_dict().items()}
-        hessians = {name: hessian.cpu() for name, hessian in hessians.items()}
-        if not all(tensor.isfinite().all() for tensor in (*weights.values(), *hessians.values())):
+        checkpoint = trainer.checkpoint(dataset, looped, hessians, spent)
+        if not all(tensor.isfinite().all() for tensor in (*checkpoint.weights.values(), *checkpoint.hessians.values())):
             raise RunError("The last step left weights or activations that are not finite. Lower the learning rates.")
-        checkpoint = Checkpoint(
-            Card(settings.stored(), dataset.tokenizer_sha256, steps, looped), weights, hessians, spent
-        )
         try:  # the line belongs in the log that is saved, but a log that fails must not cost the checkpoint
             runtime.log(
                 f"train_seconds:{spent:.2f} steps:{steps} calibration_batches:{batches} {runtime.costs(graphs)}"
@@ -4537,11 +4556,10 @@ def check_host_memory(settings: Settings, split: Split, runtime: Runtime) -> Non
     tables = scorers_host_bytes(settings.score, len(split.target_bytes))
     needed = tables + ranks_here * GPU_RANK_HOST_BYTES * runtime.on_gpu
     if (free := free_host_memory()) < needed:
-        switches = {SCORER_SWITCHES[name].upper(): None for name in settings.score.scorers[:0:-1]}
         raise DoesNotFit(
             f"The evaluation needs {needed / 1e9:.3g} GB of host memory, {tables / 1e9:.3g} of it for the scorers, "
             f"and {free / 1e9:.3g} are free. Use a larger machine, or set "
-            + " or ".join([*(f"{switch}=0" for switch in switches), "VAL_DOCS lower."])
+            + " or ".join([*settings.score.switches_off, "VAL_DOCS lower."])
         )
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 COMMANDS = {
+    "preflight": "Predict a run's steps, evaluation time and memory from short timings, and say whether it fits",
     "sweep": "Run every combination of settings and seeds, and tabulate the scores",
     "compare": "Test whether one set of runs, or one scorer, beats another",
     "prove": "Compress validation text with a run, and decode it in another process",
@@ -19,7 +20,7 @@ EXTRA_MODULES = ("matplotlib", "scipy")
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    listing = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
     chooser = argparse.ArgumentParser(
         prog="golf",
         usage="golf COMMAND [-h] ...",

@@ -1,0 +1,35 @@
+"""Predict the run that the environment's settings describe, from short timings of each stage on all of this machine's
+ranks. It scores no validation text and writes no run. The status is 0 if the run fits, and 1 if not."""
+
+import argparse
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import train_gpt as tg
+from golf.launch import add_nproc_argument, launch, process_count
+from golf.preflight.report import Report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_nproc_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    processes = process_count(args)
+    tg.requested_variables(os.environ)  # a misspelt setting need not wait for the ranks to start
+    this_golf = [str(Path(tg.__file__).resolve().parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "report.json")
+        arguments = ["-m", "golf.preflight.rehearsal", str(path)]
+        status, signal = launch(arguments, {"PYTHONPATH": os.pathsep.join(this_golf)}, processes)
+        if signal:
+            return 128 + signal
+        crash = f"A stage failed with status {status}, as the run would. If memory ran out, lower MEMORY_GB."
+        found = json.loads(path.read_bytes()) if path.exists() else {"problems": [crash]}
+    if "mistake" in found:
+        raise tg.UserError(found["mistake"])
+    report = Report(**found)
+    print(f"\n{report.text()}\n{report.json()}")
+    return 0 if report.fits else 1

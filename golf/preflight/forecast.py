@@ -1,0 +1,136 @@
+"""From the times of single steps to those of a run, by following the run's own schedules without doing their work."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+import train_gpt as tg
+
+
+class TrainingStage(NamedTuple):
+    """What the time of a training step depends on."""
+
+    context: int
+    looped: bool
+
+    @staticmethod
+    def at(progress: float, settings: tg.Settings) -> "TrainingStage":
+        looped = settings.model.num_loops > 0 and progress >= settings.train.enable_looping_at
+        return TrainingStage(settings.train.cut_at(progress), looped)
+
+
+def training_stages(settings: tg.Settings) -> list[TrainingStage]:
+    changes = [0, settings.train.enable_looping_at, *(until for _, until in settings.train.cuts[:-1])]
+    return list(dict.fromkeys(TrainingStage.at(progress, settings) for progress in sorted(changes)))
+
+
+def forecast_training(
+    settings: tg.Settings, step_seconds: Mapping[TrainingStage, float], budget: float
+) -> tuple[int, float]:
+    """The steps that Trainer.take_steps would take in `budget` seconds, and their time."""
+    steps = 0
+    elapsed = 0.0
+    while True:
+        took = step_seconds[TrainingStage.at(max(steps / settings.train.iterations, elapsed / budget), settings)]
+        steps += 1
+        elapsed += took
+        if steps == settings.train.iterations or elapsed + 2 * took > budget:
+            return steps, elapsed
+
+
+class StepShape(NamedTuple):
+    """What the time of an evaluation step depends on."""
+
+    live: int  # documents
+    learners: int
+    read: int  # tokens of each
+    scored: int
+
+    @staticmethod
+    def of(step: tg.Step) -> "StepShape":
+        first, begin, end = step.chunk
+        return StepShape(step.live, step.learners, end - first, end - begin)
+
+
+def step_flops(shape: StepShape, evaluator: tg.Evaluator) -> float:
+    """Of the products. The backward pass costs about one forward pass more, since the weights get no gradient."""
+    model = evaluator.model.shape
+    run = min(shape.read, evaluator.recompute + shape.scored)  # the others are cached
+    a_visit = 2 * (model.model_dim + model.kv_dim + model.mlp_dim) + shape.read  # the last term is attention's
+    rows = run * len(evaluator.visits) * a_visit + shape.scored * model.vocab_size
+    return 2.0 * model.model_dim * shape.live * rows * (2 if shape.learners else 1)
+
+
+def batch_shapes(evaluator: tg.Evaluator, lengths: np.ndarray, schedule: tg.Schedule) -> list[list[StepShape]]:
+    return [[StepShape.of(step) for step in evaluator.steps(lengths[batch])] for batch in schedule.batches]
+
+
+@dataclass(frozen=True)
+class EvalRates:
+    """All in seconds."""
+
+    step: Callable[[StepShape], float]
+    document: float  # to set up and hand in, in a batch
+    phase_token: float  # of the SGD between two phases
+    decode: float  # the artifact, and reading the split
+    query_token: float  # of the tables that the model waits for
+    look_up_token: float  # of the other tables
+    replay_until: Callable[[int], float]  # of the first so many targets; the mixer speeds up as its batches grow
+
+
+class EvalForecast(NamedTuple):
+    stages: dict[str, float]  # seconds, one after the other
+    replay_seconds: float  # mostly during the model's stage
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.stages.values())
+
+
+def simulate_queue(
+    schedule: tg.Schedule, jobs: Sequence[float], replays: Sequence[float], sgd: Sequence[float], free_at: list[float]
+) -> tuple[float, float]:
+    """When the last forward pass and the replay end, if ranks that are first free at `free_at` do as in a run.
+
+    `jobs`, `replays` and `sgd` are the seconds of each batch, of each stretch, and of what follows each phase.
+    """
+    done_at = np.full(len(jobs), math.inf)
+    remaining = list(zip(schedule.stretches, replays, strict=True))
+    for phase, sgd_seconds in zip(schedule.phases, sgd, strict=True):
+        for job in phase.jobs:
+            # Rank 0 takes no job while a stretch is ready.
+            while np.argmin(free_at) == 0 and done_at[remaining[0][0].jobs].max() <= free_at[0]:
+                free_at[0] += remaining.pop(0)[1]
+            rank = int(np.argmin(free_at))
+            done_at[job] = free_at[rank] = free_at[rank] + jobs[job]
+        if phase is not schedule.phases[-1]:
+            free_at = [max(free_at) + sgd_seconds] * len(free_at)
+    end = free_at[0]
+    for stretch, seconds in remaining:
+        end = max(end, done_at[stretch.jobs].max()) + seconds
+    return float(done_at.max()), float(end)
+
+
+def forecast_evaluation(evaluator: tg.Evaluator, lengths: np.ndarray, rates: EvalRates, ranks: int) -> EvalForecast:
+    schedule = evaluator.schedule(lengths)
+    targets_before = np.cumsum([0, *lengths]).tolist()  # by document
+    jobs = [
+        sum(map(rates.step, shapes)) + len(batch) * rates.document
+        for batch, shapes in zip(schedule.batches, batch_shapes(evaluator, lengths, schedule), strict=True)
+    ]
+    replayed_at = [rates.replay_until(targets_before[stretch.documents.stop]) for stretch in schedule.stretches]
+    replays = np.diff(replayed_at, prepend=0).tolist()
+    sgd = [rates.phase_token * targets_before[phase.documents.stop] for phase in schedule.phases]
+    targets = targets_before[-1]
+    free_at = [rates.look_up_token * targets] + [0.0] * (ranks - 1)
+    last_forward, end = simulate_queue(schedule, jobs, replays, sgd, free_at)
+    stages = {
+        "decode": rates.decode,
+        "hint_tables": rates.query_token * targets,
+        "model": last_forward,
+        "after_model": end - last_forward,
+    }
+    return EvalForecast(stages, replayed_at[-1])
