@@ -3487,7 +3487,10 @@ class Mixer(Scorer):
 # ======================================================================================================================
 
 PHASE_STEP_TOKENS, PHASE_LR, PHASE_MOMENTUM = 32768, 0.001, 0.9
-STRETCH_SHARE = 0.25  # of the documents that remain
+STRETCH_SHARE = 0.15  # of the documents that remain
+PASSED_BACK_BATCHES = 8
+# Token passes in a batch. In one, the contest's 32 longest documents would hold up the replay for half the evaluation.
+MOST_BATCH_PASSES = 1 << 25
 
 
 class Chunk(NamedTuple):
@@ -3744,7 +3747,9 @@ class Evaluator:
             run = min(window, self.recompute + self.chunk_size(lengths[order[0]]))
             document_bytes = (run + (window - run) / 4) * token_bytes + adapter_bytes  # cached tokens are light
             fitting = int(self.memory / document_bytes)
-            batch, order = np.split(order, [max(1, min(fitting, self.score.ttt_batch_size))])
+            candidates = order[: max(1, min(fitting, self.score.ttt_batch_size))]
+            quick = np.searchsorted(self.work(lengths[candidates]).cumsum(), MOST_BATCH_PASSES, "right")
+            batch, order = np.split(order, [max(1, quick)])
             batches.append(batch)
         return batches
 
@@ -3763,7 +3768,7 @@ class Evaluator:
         passed_back = np.zeros(0, np.int64)
         for first, stop in reversed(list(itertools.pairwise([*bounds, end]))):
             pool = longest_first(np.concatenate([np.arange(first, stop), passed_back]), lengths)
-            count = 0 if first == begin else min(batch_size, len(pool) // 2)
+            count = 0 if first == begin else min(PASSED_BACK_BATCHES * batch_size, len(pool) // 2)
             passed_back = pool[:count]
             stretches.append((range(first, stop), pool[count:]))
         return stretches[::-1]

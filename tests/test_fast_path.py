@@ -17,6 +17,7 @@ from support import (
     packed_row,
     patched_script,
     random_model,
+    run_here,
     settings_for,
     split_of,
 )
@@ -202,3 +203,12 @@ def test_the_gpu_check_rehearses_on_a_cpu():
         figures[f"twin_{name}"] > 0 for name in ("attention_sdpa", "gradients_looped_1", "optimizer", "ttt_gain")
     )
     assert {"step_ms_before_looping", "step_ms_after_looping", "peak_gib", "ttt_tokens_per_second"} < set(figures)
+
+
+def test_ttt_that_cannot_compile_is_refused_before_training(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(tg.Runtime, "flash", True)
+    monkeypatch.setattr(tg.Runtime, "compiles", lambda runtime, repays_on_cpu: True)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: lambda *arguments: 1 / 0)
+    with pytest.raises(tg.UserError, match=r"Compiled TTT fails here \(ZeroDivisionError"):
+        run_here(tmp_path, DATA_PATH=data)
+    assert "model_params" not in (tmp_path / "train.log").read_text()
