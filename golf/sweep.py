@@ -1,4 +1,5 @@
 """Run every combination of settings and seeds under torchrun, and tabulate the scores.
+Combinations that differ only in export or scoring share one training for each seed.
 The same command again skips what has finished and launches the rest."""
 
 import argparse
@@ -10,12 +11,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 import train_gpt as tg
+from golf import reuse
 from golf.launch import add_nproc_argument, launch, process_count
 from golf.runs import Run
 from golf.tables import spread, text_table
 
 OWN_SETTINGS = {"SEED": "--seeds", "ARTIFACT_DIR": "--out", "RUN_ID": "--out"}
+WAYS_ON = {
+    "artifact_bytes": "Sweep other export settings into the same --out: they reuse checkpoint.pt, and train nothing.",
+    "eval_seconds": "Sweep quicker scoring settings into the same --out: they reuse model.golf, and train nothing.",
+    "train_seconds": "Only a new training can mend that. Lower MAX_WALLCLOCK_SECONDS.",
+}
 
 
 @dataclass(frozen=True)
@@ -23,12 +32,28 @@ class Combination:
     label: str
     variables: dict[str, str]
     folder: Path
+    settings: tg.Settings
 
     def run_folder(self, seed: int) -> Path:
         return self.folder / f"seed{seed}"
 
     def finished(self, seed: int) -> bool:
         return (self.run_folder(seed) / "result.json").exists()
+
+    def runs(self, seeds: Sequence[int]) -> list[Run]:
+        return [Run.open(self.run_folder(seed)) for seed in seeds if self.finished(seed)]
+
+    def broken_limits(self, seeds: Sequence[int]) -> list[str]:
+        """A line for each limit that a finished run broke, with the way on."""
+        lines = []
+        for run in self.runs(seeds):
+            limits = tg.broken_limits(run.result, self.settings.run.submission_size_cap)
+            if not limits and not run.result["within_limits"]:
+                limits = ["within_limits:false"]
+            for limit in limits:
+                way_on = WAYS_ON.get(limit.partition(":")[0], f"See {run.folder / 'train.log'}.")
+                lines.append(f"{self.label} seed {run.seed} is over a limit ({limit}). {way_on}")
+        return lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +63,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seeds", default="42,0,1234", help="default: %(default)s")
     parser.add_argument("--out", type=Path, default=Path("runs", "sweep"), help="default: %(default)s")
     add_nproc_argument(parser)
+    parser.add_argument(
+        "--keep-going", action="store_true", help="on GPUs, run the other seeds of a combination that broke a limit"
+    )
 
 
 def parse_seeds(text: str) -> list[int]:
@@ -72,19 +100,47 @@ def plan(grid: Mapping[str, Sequence[str]], out: Path) -> list[Combination]:
     for values in itertools.product(*grid.values()):
         variables = dict(zip(grid, values, strict=True))
         requested = tg.requested_variables(os.environ | variables | {"SEED": "0"})
-        tg.make_settings(requested)
+        settings = tg.make_settings(requested)
         digest = tg.sha256(json.dumps(requested, sort_keys=True).encode())[:8]
         label = " ".join(f"{name}={value}" for name, value in variables.items() if len(grid[name]) > 1) or "base"
         if digest in combinations:
             raise tg.UserError(f"{combinations[digest].label} and {label} are the same run. Leave one out.")
         readable = re.sub(r"[^\w.=]+", "-", label, flags=re.ASCII)[:100]
         folder = min(out.glob(f"*-{digest}"), default=out / f"{readable}-{digest}")  # a wider grid finds earlier runs
-        combinations[digest] = Combination(label, variables, folder)
+        combinations[digest] = Combination(label, variables, folder, settings)
     return list(combinations.values())
 
 
+def in_order(combinations: Sequence[Combination], seeds: Sequence[int]) -> list[tuple[int, Combination]]:
+    """Seed by seed, so that half a sweep is balanced. Within a seed, first the runs whose training can serve others."""
+    jobs = []
+    for seed in seeds:
+        # A checkpoint made for the trellis also serves int6, but not the reverse.
+        ordered = sorted(combinations, key=lambda combination: combination.settings.export.quantizer != "trellis")
+        ordered.sort(key=lambda combination: not reuse.resumes_itself(combination.run_folder(seed)))
+        jobs += [(seed, combination) for combination in ordered]
+    return jobs
+
+
+def launch_run(combination: Combination, seed: int, out: Path, processes: int, heading: str) -> int | None:
+    """From the file that leaves it the least to do. Return the signal that told the sweep to stop, if one came."""
+    folder = combination.run_folder(seed)
+    hardware = f"{processes} x {'GPU' if torch.cuda.is_available() else 'CPU'}"
+    lineage = reuse.lineage_of(combination.settings, seed, hardware)
+    source = reuse.find_source(combination.settings, lineage, folder, out)
+    variables = combination.variables | {"SEED": str(seed), "ARTIFACT_DIR": str(folder)}
+    if source:
+        variables |= source.variables
+    print(f"{heading} in {folder}" + (f", from {source.path}" if source else ""), flush=True)
+    reuse.write_note(folder, lineage)
+    status, stop = launch([tg.__file__], variables, processes)
+    if status and not stop:
+        print(f"{heading} failed with status {status}", flush=True)
+    return stop
+
+
 def summary_row(combination: Combination, seeds: Sequence[int]) -> list[object]:
-    runs = [Run.open(combination.run_folder(seed)) for seed in seeds if combination.finished(seed)]
+    runs = combination.runs(seeds)
     notes = [f"seed {seed} unfinished" for seed in seeds if not combination.finished(seed)]
     notes += [f"seed {run.seed} over a limit" for run in runs if not run.result["within_limits"]]
     notes += [f"seed {run.seed} by other code" for run in runs if not run.made_by_installed_code]
@@ -97,25 +153,30 @@ def summary_row(combination: Combination, seeds: Sequence[int]) -> list[object]:
 
 def run(args: argparse.Namespace) -> int:
     processes = process_count(args)
-    seeds, combinations = parse_seeds(args.seeds), plan(parse_grid(args.grid), args.out)
+    seeds = parse_seeds(args.seeds)
+    combinations = plan(parse_grid(args.grid), args.out)
     args.out.mkdir(parents=True, exist_ok=True)
-    jobs, stop = list(itertools.product(seeds, combinations)), None  # seed by seed, so that half a sweep is balanced
+    heeds_limits = torch.cuda.is_available() and not args.keep_going  # a CPU's clocks say nothing about the contest's
+    jobs = in_order(combinations, seeds)
+    stop = None
     for number, (seed, combination) in enumerate(jobs, 1):
-        heading, folder = f"sweep {number}/{len(jobs)}: {combination.label} seed {seed}", combination.run_folder(seed)
+        heading = f"sweep {number}/{len(jobs)}: {combination.label} seed {seed}"
         if combination.finished(seed):
             print(f"{heading} has finished already", flush=True)
-            continue
-        print(f"{heading} in {folder}", flush=True)
-        variables = combination.variables | {"SEED": str(seed), "ARTIFACT_DIR": str(folder)}
-        status, stop = launch([tg.__file__], variables, processes)
-        if stop:
+        elif heeds_limits and combination.broken_limits(seeds):
+            print(f"{heading} is held back, since another seed broke a limit", flush=True)
+        elif stop := launch_run(combination, seed, args.out, processes, heading):
             break
-        if status:
-            print(f"{heading} failed with status {status}", flush=True)
 
     header = ["settings", "runs", "val_bpb", "val_loss", "prequant_bpb", "most bytes", "folder", "notes"]
     print("\n" + text_table([header, *(summary_row(combination, seeds) for combination in combinations)]))
+    broken = [line for combination in combinations if heeds_limits for line in combination.broken_limits(seeds)]
+    for line in broken:
+        print(line)
     unfinished = sum(not combination.finished(seed) for seed, combination in jobs)
     if unfinished:
-        print(f"{unfinished} of {len(jobs)} runs are unfinished. The same command launches them again.")
-    return 128 + stop if stop else int(unfinished > 0)
+        command = "The same command with --keep-going" if broken else "The same command"
+        print(f"{unfinished} of {len(jobs)} runs are unfinished. {command} launches them again.")
+    if stop:
+        return 128 + stop
+    return 1 if unfinished or broken else 0

@@ -1,14 +1,20 @@
 """golf sweep: real launches, and what it refuses before any."""
 
+import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
-from support import Run
+import torch
+from support import CPU, Run, run_here, write_shard
 
 import train_gpt as tg
-from golf import cli, sweep
+from golf import cli, reuse, sweep
+
+QUICK = {"ITERATIONS": 2, "NUM_LAYERS": 2, "NUM_LOOPS": 0, "TTT_ENABLED": 0, "MIXER_ENABLED": 0, "VAL_TOKENS": 256}
+QUICK |= {"NGRAM_TILT_ENABLED": 0}
 
 
 @pytest.fixture(autouse=True)
@@ -27,11 +33,48 @@ def launched(monkeypatch, smoke_run):
 
     def launch(arguments, variables, processes):
         calls.append(variables)
-        shutil.copytree(smoke_run.folder, variables["ARTIFACT_DIR"])
+        shutil.copytree(smoke_run.folder, variables["ARTIFACT_DIR"], dirs_exist_ok=True)
         return 0, None
 
     monkeypatch.setattr(sweep, "launch", launch)
     return calls
+
+
+@pytest.fixture
+def quick(monkeypatch, data):
+    for name, value in (QUICK | {"DATA_PATH": data}).items():
+        monkeypatch.setenv(name, str(value))
+
+
+@pytest.fixture
+def starts(monkeypatch, quick):
+    """How each launch started. The runs are real, but in this process, which saves the seconds of starting one."""
+    calls = []
+
+    def launch(arguments, variables, processes):
+        environ = os.environ | variables
+        calls.append(next((name for name in ("EVAL_ARTIFACT", "EXPORT_CHECKPOINT") if name in environ), "training"))
+        try:
+            tg.run_job(tg.check_job(environ, CPU))
+        except tg.RunError as error:
+            print(error)
+            return error.status, None
+        return 0, None
+
+    monkeypatch.setattr(sweep, "launch", launch)
+    return calls
+
+
+def swept(*words, seeds="1"):
+    return cli.main(["sweep", "--seeds", seeds, *words])
+
+
+def results():
+    return [Run(path.parent).result for path in sorted(Path("runs/sweep").glob("*/*/result.json"))]
+
+
+def crash(*arguments, **options):
+    raise tg.RunError("out of memory")
 
 
 def test_a_sweep_survives_a_failed_run_and_launches_only_that_again(data, tmp_path, capfd, request):
@@ -72,6 +115,127 @@ def test_runs_are_reused_exactly_when_their_settings_are_the_same(launched, monk
     assert len(launched) == 5 and launched[-1]["PRESET"] == "demo,smoke"
 
 
+def test_one_training_serves_every_export_and_scorer_and_scores_as_runs_of_their_own_do(quick, data, tmp_path):
+    assert swept("--nproc", "1", "QUANTIZER=int6,trellis", "EVAL_SEQ_LEN=128,32") == 0
+    assert len(list(tmp_path.glob("runs/sweep/*/*/checkpoint.pt"))) == 1
+    assert sum(bool(result["settings"]["EVAL_ARTIFACT"]) for result in results()) == 2
+    assert len({result["val_bpb"] for result in results()}) == 4
+    for number, result in enumerate(results()):
+        varied = {name: result["settings"][name] for name in ("QUANTIZER", "EVAL_SEQ_LEN")}
+        alone = run_here(tmp_path / f"alone{number}", DATA_PATH=data, SEED=1, **QUICK, **varied)
+        assert result["val_bpb"] == pytest.approx(alone.result["val_bpb"], abs=1e-7)
+
+
+def test_a_run_does_not_inherit_the_export_and_scoring_of_its_source(starts, monkeypatch):
+    monkeypatch.setitem(tg.PRESETS, "other", "QUANTIZER=trellis MATRIX_BITS=4 EVAL_STRIDE=64")
+    assert swept(r"PRESET=smoke\,other,smoke") == 0
+    assert swept("EMBED_BITS=5") == 0
+    assert starts == ["training", "EXPORT_CHECKPOINT", "EXPORT_CHECKPOINT"]
+    names = ("QUANTIZER", "MATRIX_BITS", "EMBED_BITS", "EVAL_STRIDE")
+    found = {tuple(result["settings"][name] for name in names) for result in results()}
+    assert found == {("trellis", 4, 7, 64), ("trellis", 6, 7, 0), ("int6", 6, 5, 0)}
+
+
+@pytest.mark.parametrize(
+    ("word", "start"),
+    [
+        ("VAL_DOCS=1", "EVAL_ARTIFACT"),
+        ("SUBMISSION_SIZE_CAP=9000000", "EXPORT_CHECKPOINT"),
+        ("MEMORY_GB=1", "training"),
+        ("MIN_LR=0.3", "training"),
+        ("--nproc=2", "training"),
+    ],
+)
+def test_a_later_sweep_does_only_the_stages_that_differ(starts, word, start):
+    assert swept("--nproc=1", "QUANTIZER=int6") == 0
+    assert swept("--nproc=1", "QUANTIZER=int6", "EVAL_SEQ_LEN=32", word) == 0
+    assert starts == ["training", start]
+
+
+@pytest.mark.parametrize("change", ["seed", "code", "data", "damage", "int6"])
+def test_a_file_that_cannot_serve_is_not_used(starts, data, tmp_path, monkeypatch, change):
+    copy = shutil.copytree(data, tmp_path / "data", ignore=shutil.ignore_patterns("manifest.json"))
+    monkeypatch.setenv("DATA_PATH", str(copy))
+    monkeypatch.setenv("TOKENIZER_PATH", str(copy / "tokenizer.model"))
+    assert swept("QUANTIZER=int6") == 0
+    if change == "code":
+        monkeypatch.setattr(reuse, "installed_script", lambda: (b"", "another hash"))
+    if change == "data":
+        write_shard(copy / "fineweb_train_000001.bin", [tg.BOS, 9, 9])
+    if change == "damage":
+        next(tmp_path.glob("runs/sweep/*/seed1/checkpoint.pt")).write_bytes(b"")
+    assert (
+        swept("QUANTIZER=trellis" if change == "int6" else "MATRIX_BITS=5", seeds="2" if change == "seed" else "1") == 0
+    )
+    assert starts == ["training", "training"]
+
+
+@pytest.mark.parametrize("stage", ["export_artifact", "evaluate_artifact"])
+def test_a_crash_after_training_costs_no_training(starts, monkeypatch, stage):
+    grid = ["MATRIX_BITS=6,5", "EVAL_SEQ_LEN=128,32"]
+    with monkeypatch.context() as patch:
+        patch.setattr(tg, stage, crash)
+        assert swept(*grid) == 1
+    assert starts.count("training") == 1
+    monkeypatch.setattr(tg, "train_model", crash)
+    assert swept("MATRIX_BITS=6", "EVAL_SEQ_LEN=64") == 0
+    assert swept(*grid) == 0
+    assert len({result["val_bpb"] for result in results()}) == 5
+
+
+def test_an_interrupted_training_is_resumed_first_and_then_serves(starts, monkeypatch, capsys):
+    monkeypatch.setenv("SAVE_EVERY_SECONDS", "1e-9")
+    with monkeypatch.context() as patch:
+        patch.setattr(tg.Trainer, "calibrate", crash)
+        assert swept("MATRIX_BITS=6") == 1
+    assert swept("MATRIX_BITS=5,6") == 0
+    assert starts == ["training", "training", "EXPORT_CHECKPOINT"]
+    assert "resumed step:1" in capsys.readouterr().out
+
+
+def test_a_run_whose_result_was_deleted_is_scored_again_from_its_own_model(starts, tmp_path):
+    assert swept("MATRIX_BITS=6", "EVAL_SEQ_LEN=128,32") == 0
+    for path in tmp_path.glob("runs/sweep/*/seed1/result.json"):
+        path.unlink()
+    assert swept("MATRIX_BITS=6", "EVAL_SEQ_LEN=128,32") == 0
+    assert starts == ["training", *["EVAL_ARTIFACT"] * 3]
+
+
+def test_a_source_that_the_user_names_is_the_one_used(starts, smoke_run, monkeypatch):
+    checkpoint = str(smoke_run.folder / "checkpoint.pt")
+    monkeypatch.setenv("EXPORT_CHECKPOINT", checkpoint)
+    assert swept("QUANTIZER=int6", "EVAL_SEQ_LEN=128,32") == 0
+    assert [result["settings"]["EXPORT_CHECKPOINT"] for result in results()] == [checkpoint] * 2
+
+
+@pytest.mark.parametrize(("limit", "way_on"), [("eval_seconds", "model.golf"), ("artifact_bytes", "checkpoint.pt")])
+def test_on_gpus_a_combination_that_broke_a_limit_gets_no_more_seeds(smoke_run, monkeypatch, capsys, limit, way_on):
+    calls = []
+
+    def launch(arguments, variables, processes):
+        calls.append((variables["MIN_LR"], variables["SEED"]))
+        result = smoke_run.result
+        result["settings"]["SEED"] = int(variables["SEED"])
+        if variables["MIN_LR"] == "0.2":
+            result |= {limit: 17_000_000, "within_limits": False}
+        Path(variables["ARTIFACT_DIR"], "result.json").write_text(json.dumps(result))
+        return 0, None
+
+    monkeypatch.setattr(sweep, "launch", launch)
+    assert swept("--out=cpu", "MIN_LR=0.2", seeds="1,2") == 0
+    assert calls == [("0.2", "1"), ("0.2", "2")]
+    calls.clear()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    for _ in range(2):
+        assert swept("--nproc=1", "MIN_LR=0.2,0.3", seeds="1,2") == 1
+        assert calls == [("0.2", "1"), ("0.3", "1"), ("0.3", "2")]
+        said = capsys.readouterr().out
+        assert f"MIN_LR=0.2 seed 1 is over a limit ({limit}:17000000" in said
+        assert way_on in said and "--keep-going" in said
+    assert swept("--nproc=1", "MIN_LR=0.2,0.3", "--keep-going", seeds="1,2") == 0
+    assert calls[3:] == [("0.2", "2")]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -83,6 +247,7 @@ def test_runs_are_reused_exactly_when_their_settings_are_the_same(launched, monk
         (["MIN_LR=0.1,0.10"], "the same run"),
         (["SEED=1,2"], "--seeds"),
         (["--seeds", "1,1"], "twice"),
+        (["--nproc", "0"], "Use 1 or more"),
     ],
 )
 def test_a_mistake_anywhere_in_the_grid_stops_the_sweep_before_it_starts(launched, capsys, words, message):

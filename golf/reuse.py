@@ -1,0 +1,111 @@
+"""Find the file from which a run of a sweep can start, so that one training serves every export and scorer.
+
+A run that crashed has no result.json to say what made its files, so a note in its folder says it beforehand.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import train_gpt as tg
+from golf.runs import installed_script
+
+NOTE = "sweep.json"
+SAVED_FILES = ("progress.bin", "checkpoint.pt", "model.golf")
+# Besides export and scoring. Any other setting, a future one included, gets a training of its own.
+IDLE_IN_TRAINING = "PRESET SUBMISSION_SIZE_CAP SUBMISSION_AUTHOR SUBMISSION_GITHUB_ID VAL_DOCS VAL_TOKENS".split()
+
+
+class Lineage(NamedTuple):
+    """Hashes of all that decides a run's checkpoint.pt, and of all that decides its model.golf."""
+
+    training: str
+    export: str
+
+
+class Source(NamedTuple):
+    path: Path
+    variables: dict[str, str]  # what a run needs in order to start from it
+
+
+def digest(facts: Any) -> str:
+    return tg.sha256(json.dumps(facts, sort_keys=True).encode())
+
+
+def shard_facts(data_path: str) -> list[tuple[str, int, str]]:
+    """Enough to notice that data was prepared again or extended, without reading all of it."""
+    facts = []
+    try:
+        for path in sorted(tg.find_shard_folder(Path(data_path)).glob("fineweb_*.bin")):
+            with path.open("rb") as shard:
+                facts.append((path.name, path.stat().st_size, tg.sha256(shard.read(1 << 16))))
+    except (tg.UserError, OSError):  # the run will say what is wrong with its data
+        return []
+    return facts
+
+
+def lineage_of(settings: tg.Settings, seed: int, hardware: str) -> Lineage:
+    variables = settings.variables("run", "model", "train") | {"SEED": seed}
+    in_training = {name: value for name, value in variables.items() if name not in IDLE_IN_TRAINING}
+    training = digest([in_training, installed_script()[1], shard_facts(settings.run.data_path), hardware])
+    export = digest([training, settings.variables("export"), settings.run.submission_size_cap])
+    return Lineage(training, export)
+
+
+def write_note(folder: Path, lineage: Lineage) -> None:
+    """Before a launch. Files that are there already keep their note, since other code or data may have made them."""
+    if not any((folder / name).exists() for name in SAVED_FILES):
+        folder.mkdir(parents=True, exist_ok=True)
+        tg.write_whole(folder / NOTE, json.dumps(lineage._asdict()).encode())
+
+
+def read_note(folder: Path) -> Lineage | None:
+    try:
+        return Lineage(**json.loads((folder / NOTE).read_bytes()))
+    except (OSError, ValueError, TypeError):  # files of unknown origin serve no other run
+        return None
+
+
+def resumes_itself(folder: Path) -> bool:
+    """Whether an unfinished run trained here. Only a launch without a source continues it as the run that it was."""
+    claim = folder / "unfinished"
+    claimed = claim.exists() and claim.stat().st_size > 0
+    return claimed and ((folder / "progress.bin").exists() or (folder / "checkpoint.pt").exists())
+
+
+def overrides(settings: tg.Settings, stored: Mapping[str, Any]) -> dict[str, str]:
+    """A file's settings are the defaults of a run that starts from it, so each one that differs has to be given."""
+    wanted = settings.variables("export", "score")
+    differing = {name: str(value) for name, value in wanted.items() if stored.get(name) != value}
+    return differing | {"QUANTIZER": settings.export.quantizer}  # or else bits and sigmas would imply int6
+
+
+def open_source(path: Path, settings: tg.Settings) -> Source:
+    """Raise UserError if the file is damaged, or lacks what this export needs."""
+    if path.name == "model.golf":
+        card, _ = tg.unpack_artifact(path.read_bytes(), str(path))
+        return Source(path, overrides(settings, card.settings) | {"EVAL_ARTIFACT": str(path)})
+    checkpoint = tg.Checkpoint.from_bytes(path.read_bytes(), str(path))
+    tg.check_export(settings, checkpoint, settings.run.submission_size_cap)
+    return Source(path, overrides(settings, checkpoint.card.settings) | {"EXPORT_CHECKPOINT": str(path)})
+
+
+def find_source(settings: tg.Settings, lineage: Lineage, folder: Path, out: Path) -> Source | None:
+    """The file under `out` that leaves the least to do for the run in `folder`, or None if that run has to train."""
+    if settings.run.export_checkpoint or settings.run.eval_artifact or resumes_itself(folder):
+        return None
+    notes = {path.parent: note for path in out.glob(f"*/*/{NOTE}") if (note := read_note(path.parent))}
+    models = [place / "model.golf" for place, note in notes.items() if note.export == lineage.export]
+    checkpoints = [place / "checkpoint.pt" for place, note in notes.items() if note.training == lineage.training]
+
+    def preference(path: Path) -> tuple[bool, bool, float]:
+        # A folder that holds files always admits a run that starts from them. The oldest model is not a copy.
+        return path.parent != folder, path not in models, path.stat().st_mtime
+
+    for path in sorted(filter(Path.exists, models + checkpoints), key=preference):
+        try:
+            return open_source(path, settings)
+        except tg.UserError as error:
+            print(f"sweep: {path} cannot serve {folder}: {error}", flush=True)
+    return None
