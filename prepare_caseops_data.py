@@ -63,6 +63,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     hosted_options = [
         hosted.add_argument("--train-shards", type=whole_number(0), metavar="N", help="training shards to fetch (80)"),
         hosted.add_argument("--tokenizer-only", action="store_true", help="fetch just the tokenizer, to tokenizers/"),
+        hosted.add_argument("--revision", help="commit, branch or tag (that of an earlier download, or else main)"),
     ]
     args = parser.parse_args(argv)
     for option in text_options if args.download else hosted_options:
@@ -156,9 +157,9 @@ def run(args: argparse.Namespace) -> None:
     from golf.prepare import hosted  # the Hub's client is slow to import, and every worker imports this file
 
     if args.tokenizer_only:
-        print(f"Wrote {hosted.download_tokenizer(args.download, args.out, Path('tokenizers'))}")
+        print(f"Wrote {hosted.download_tokenizer(args.download, args.out, Path('tokenizers'), args.revision)}")
     else:
-        report(*hosted.download_dataset(args.download, args.out, Path("tokenizers"), args.train_shards))
+        report(*hosted.download_dataset(args.download, args.out, Path("tokenizers"), args.train_shards, args.revision))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,14 +1,18 @@
-"""Fetch the contest's hosted data sets, and check every file against the host's listing."""
+"""Fetch the contest's hosted data sets at one commit, and check every file against the host's listing."""
 
+import contextlib
+import json
 import os
 import re
 import shutil
+import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import huggingface_hub
 
-from golf.prepare import DataError
+from golf.prepare import DataError, official
 from golf.prepare.dataset import CONTEST_DATASET, file_sha256, replacing, shard_tokens, write_manifest
 from golf.prepare.tokenizer import Tokenizer
 
@@ -17,6 +21,12 @@ class Hosted(NamedTuple):
     repository: str
     folder: str
     tokenizer: str
+    revision: str = "main"
+
+    @property
+    def commit(self) -> str | None:
+        """None for a branch or a tag, which can move."""
+        return self.revision if re.fullmatch(r"[0-9a-f]{40}", self.revision) else None
 
 
 HOSTED = {
@@ -26,29 +36,85 @@ HOSTED = {
     "sp1024": Hosted("willdepueoai/parameter-golf", "fineweb10B_sp1024", "fineweb_1024_bpe.model"),
 }
 DEFAULT_TRAIN_SHARDS = 80  # 8 billion tokens; a record run reads about half
+TOKENIZER_FOLDER = "datasets/tokenizers"
 
 
 def unreachable(hosted: Hosted, error: Exception) -> DataError:
     cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
-    return DataError(f"Cannot fetch from {hosted.repository} ({cause}). Run the same command again to resume.")
+    return DataError(
+        f"Cannot fetch from {hosted.repository} at {hosted.revision} ({cause}). Run the same command again to resume."
+        + (" If the host lacks that revision, use --revision main." if hosted.revision != "main" else "")
+    )
 
 
 def list_folder(hosted: Hosted, folder: str) -> dict[str, Any]:
     """The host's files by name. A snapshot would not do: offline, it returns whatever happens to be on disk."""
+    api = huggingface_hub.HfApi()
     try:
-        entries = list(huggingface_hub.HfApi().list_repo_tree(hosted.repository, folder, repo_type="dataset"))
+        entries = list(api.list_repo_tree(hosted.repository, folder, repo_type="dataset", revision=hosted.revision))
     except Exception as error:  # the classes differ with the HTTP library under each release of the client
         raise unreachable(hosted, error) from None
     return {entry.path.rpartition("/")[2]: entry for entry in entries}
 
 
+def recorded_commit(name: str, out: Path) -> str | None:
+    """That of the data set in `out`, or else that of a download which has not finished."""
+    hosted = HOSTED[name]
+    for path in (out / "datasets" / hosted.folder / "manifest.json", out / "downloads" / name / "revision.json"):
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            if commit := hosted._replace(revision=json.loads(path.read_bytes())["revision"]).commit:
+                return commit
+    return None
+
+
+def resolve(hosted: Hosted) -> Hosted:
+    """At the commit that its branch or tag names now. Unchanged if the host cannot say, as a plain mirror cannot."""
+    with contextlib.suppress(Exception):  # if the host is down, the next request will say so
+        info = huggingface_hub.HfApi().dataset_info(hosted.repository, revision=hosted.revision)
+        resolved = hosted._replace(revision=str(info.sha))
+        if resolved.commit and list_folder(resolved, TOKENIZER_FOLDER):
+            return resolved
+    return hosted
+
+
+def pin(name: str, out: Path, revision: str | None) -> Hosted:
+    """Choose the commit once and record it, so that a resumed or extended download cannot mix two."""
+    hosted = HOSTED[name]._replace(revision=revision or recorded_commit(name, out) or "main")
+    if not hosted.commit:
+        hosted = resolve(hosted)
+    list_folder(hosted, TOKENIZER_FOLDER)  # a revision that does not exist must not be recorded
+    downloads = out / "downloads" / name
+    downloads.mkdir(parents=True, exist_ok=True)
+    (downloads / "revision.json").write_text(json.dumps({"revision": hosted.commit}) + "\n", encoding="utf-8")
+    if hosted.commit:
+        print(f"Fetching {hosted.repository} at commit {hosted.commit}", flush=True)
+    else:
+        print(f"warning: The host gave no commit for {hosted.revision}, so nothing is pinned.", file=sys.stderr)
+    return hosted
+
+
+def warn_of(differences: Mapping[str, Mapping[str, Any]]) -> None:
+    """Not an error: a mirror may be small on purpose, and a known count could itself be off by one."""
+    if not differences:
+        return
+    print("WARNING: What was fetched differs from what is known of the contest's data.", file=sys.stderr)
+    for fact, values in differences.items():
+        print(f"  {fact}: found {values['found']}, expected {values['expected']}", file=sys.stderr)
+    print(
+        "The files are kept and can be used, but scores on them may not compare with the contest's. "
+        "--revision fetches another commit.",
+        file=sys.stderr,
+    )
+
+
 def fetch(hosted: Hosted, entry: Any, downloads: Path) -> Path:
     try:
-        path = Path(
-            huggingface_hub.hf_hub_download(hosted.repository, entry.path, repo_type="dataset", local_dir=downloads)
+        local = huggingface_hub.hf_hub_download(
+            hosted.repository, entry.path, repo_type="dataset", revision=hosted.revision, local_dir=downloads
         )
     except Exception as error:
         raise unreachable(hosted, error) from None
+    path = Path(local)
     whole = path.stat().st_size == entry.size and (path.suffix != ".bin" or shard_tokens(path) is not None)
     if not whole or (entry.lfs and file_sha256(path) != entry.lfs.sha256):
         path.unlink()
@@ -56,16 +122,21 @@ def fetch(hosted: Hosted, entry: Any, downloads: Path) -> Path:
     return path
 
 
-def download_tokenizer(name: str, out: Path, tokenizers: Path) -> Path:
-    hosted = HOSTED[name]
-    entry = list_folder(hosted, "datasets/tokenizers").get(hosted.tokenizer)
+def fetch_tokenizer(hosted: Hosted, downloads: Path, tokenizers: Path) -> Path:
+    entry = list_folder(hosted, TOKENIZER_FOLDER).get(hosted.tokenizer)
     if entry is None:
         raise DataError(f"{hosted.repository} no longer holds {hosted.tokenizer}.")
-    source = fetch(hosted, entry, out / "downloads" / name)
+    source = fetch(hosted, entry, downloads)
     tokenizers.mkdir(parents=True, exist_ok=True)
     return Path(shutil.copyfile(source, tokenizers / f"{hosted.tokenizer}.partial")).replace(
         tokenizers / hosted.tokenizer
     )
+
+
+def download_tokenizer(name: str, out: Path, tokenizers: Path, revision: str | None = None) -> Path:
+    path = fetch_tokenizer(pin(name, out, revision), out / "downloads" / name, tokenizers)
+    warn_of(official.differences(name, official.measure_tokenizer(path)))
+    return path
 
 
 def choose_shards(hosted: Hosted, listing: dict[str, Any], train_shards: int | None, sidecars: bool) -> list[str]:
@@ -84,19 +155,36 @@ def choose_shards(hosted: Hosted, listing: dict[str, Any], train_shards: int | N
     return names
 
 
-def download_dataset(name: str, out: Path, tokenizers: Path, train_shards: int | None) -> tuple[Path, dict[str, Any]]:
+def download_dataset(
+    name: str, out: Path, tokenizers: Path, train_shards: int | None, revision: str | None = None
+) -> tuple[Path, dict[str, Any]]:
     """Files stay in OUT/downloads, where a later download finds them, and are hard-linked into the data set."""
-    hosted, folder = HOSTED[name], out / "datasets" / HOSTED[name].folder
-    tokenizer = Tokenizer(download_tokenizer(name, out, tokenizers).read_bytes(), hosted.tokenizer)
+    hosted = pin(name, out, revision)
+    folder = out / "datasets" / hosted.folder
+    downloads = out / "downloads" / name
+    tokenizer_path = fetch_tokenizer(hosted, downloads, tokenizers)
+    tokenizer = Tokenizer(tokenizer_path.read_bytes(), hosted.tokenizer)
     listing = list_folder(hosted, f"datasets/datasets/{hosted.folder}")
     with replacing(folder, hosted.repository) as staging:
         totals = {"train": 0, "val": 0, "val_bytes": 0}
         for shard in choose_shards(hosted, listing, train_shards, tokenizer.uses_caseops):
-            source = fetch(hosted, listing[shard], out / "downloads" / name)
+            source = fetch(hosted, listing[shard], downloads)
             totals[shard.removeprefix("fineweb_").rpartition("_")[0]] += shard_tokens(source) or 0
             try:
                 os.link(source, staging / shard)
             except OSError:  # some cloud volumes have no hard links
                 shutil.copyfile(source, staging / shard)
-        counts = {kind: {"tokens": totals[kind]} for kind in ("train", "val")}
-        return folder, write_manifest(staging, tokenizer, {"source": hosted.repository, "split": "hosted", **counts})
+        measured = official.measure_tokenizer(tokenizer_path) | official.measure_validation(staging)
+        differences = official.differences(name, measured)
+        facts = {
+            "source": hosted.repository,
+            "revision": hosted.commit,
+            "split": "hosted",
+            "contest_validation": not differences,
+            "contest_differences": differences,
+            "train": {"tokens": totals["train"]},
+            "val": {"tokens": totals["val"], "documents": measured["documents"]},
+        }
+        manifest = write_manifest(staging, tokenizer, facts)
+    warn_of(differences)
+    return folder, manifest

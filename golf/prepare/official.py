@@ -1,0 +1,59 @@
+"""What is known of the contest's tokenizers and validation splits, apart from what their hosts say."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from golf.prepare.dataset import SHARD_HEADER_BYTES, file_sha256
+from golf.prepare.tokenizer import BOS
+
+CUT_TARGETS = 47_851_520  # most entries cut the CaseOps split to this multiple of their context, and report its bytes
+HEAD_TOKENS = 1_040_298  # the known start of the sp1024 split
+KNOWN: dict[str, dict[str, int | str]] = {
+    "caseops": {
+        "tokenizer_sha256": "97754754561f20def5edd99765ca0668f880bd94e67316d54aa10ab25f45cc4d",
+        "documents": 50_000,
+        "targets": 47_853_343,
+        f"bytes_of_first_{CUT_TARGETS}_targets": 151_074_499,
+    },
+    "sp1024": {
+        "tokenizer_sha256": "4f5e8adb109c66b4886963bc75a7befd73bda36d27fd7102df8e9e66503b0e2a",
+        "documents": 50_000,
+        "targets": 62_021_845,
+        f"sha256_of_first_{HEAD_TOKENS}_tokens": "3fad60f7e717550f18ba7aa3a9f1d0cb14ded3e3823714488ecb1e2a7f6630df",
+    },
+}
+
+
+def read_values(folder: Path, kind: str) -> np.ndarray:
+    paths = sorted(folder.glob(f"fineweb_{kind}_[0-9]*.bin"))
+    shards = [np.fromfile(path, "<u2", offset=SHARD_HEADER_BYTES) for path in paths]
+    return np.concatenate(shards) if shards else np.zeros(0, "<u2")
+
+
+def measure_tokenizer(path: Path) -> dict[str, int | str]:
+    return {"tokenizer_sha256": file_sha256(path)}
+
+
+def measure_validation(folder: Path) -> dict[str, int | str]:
+    tokens = read_values(folder, "val")
+    target_bytes = read_values(folder, "val_bytes")[1:]  # the first token is no target
+    return {
+        "documents": int(np.count_nonzero(tokens[:-1] == BOS)),
+        "targets": len(tokens[1:]),
+        f"bytes_of_first_{CUT_TARGETS}_targets": int(target_bytes[:CUT_TARGETS].sum(dtype=np.int64)),
+        f"sha256_of_first_{HEAD_TOKENS}_tokens": hashlib.sha256(tokens[:HEAD_TOKENS].tobytes()).hexdigest(),
+    }
+
+
+def differences(name: str, measured: Mapping[str, int | str]) -> dict[str, dict[str, Any]]:
+    """Each fact that was measured and is known for this data set, where the two disagree."""
+    known = KNOWN[name]
+    return {
+        fact: {"found": found, "expected": known[fact]}
+        for fact, found in measured.items()
+        if fact in known and found != known[fact]
+    }
