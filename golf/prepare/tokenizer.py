@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -98,7 +98,7 @@ class Tokenizer:
         return caseops.decode(text) if self.uses_caseops else text
 
     def encode_training(self, text: str) -> Encoded:
-        return Encoded(with_first(BOS, self.processor.encode(self.transform(text), return_type="numpy")))
+        return Encoded(with_first(BOS, self.processor.encode(self.transform(text))))
 
     def encode_validation(self, text: str) -> Encoded:
         """A token is charged the stretch of text that it covers; a character in several tokens goes to the last."""
@@ -106,7 +106,7 @@ class Tokenizer:
             tokens = self.encode_training(text).tokens
             return Encoded(tokens, None, self.decode(tokens) == text)
         transformed = self.transform(text).encode()
-        tokens = with_first(BOS, self.processor.encode(transformed, return_type="numpy"))
+        tokens = with_first(BOS, self.processor.encode(transformed))
         # The pieces spell the normalised text, and the normaliser says where each of its bytes came from.
         normalised, origins = self.processor.normalize(transformed, with_offsets=True)
         ends = [origins[end] for end in self.piece_sizes[tokens].cumsum().tolist()] if normalised else [0]
@@ -119,7 +119,7 @@ class Tokenizer:
         return Encoded(tokens, with_first(0, sizes), decoded == transformed)
 
 
-def with_first(first: int, rest: np.ndarray) -> np.ndarray:
+def with_first(first: int, rest: Sequence[int] | np.ndarray) -> np.ndarray:
     values = np.empty(1 + len(rest), "<u2")
     values[0], values[1:] = first, rest
     return values
