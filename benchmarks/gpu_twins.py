@@ -1,22 +1,63 @@
-"""Run one fast path and its plain twin on the same inputs, and print how far apart they are. Used by gpu_check.py."""
+"""The checks of gpu_check.py, one after another in one process under torchrun, so that each graph is compiled once.
+
+Usage: gpu_twins.py FINDINGS_FOLDER DEADLINE NAME...
+"""
 
 import dataclasses
+import faulthandler
 import functools
 import json
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import common  # noqa: F401  (puts the checkout on the path)
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 import train_gpt as tg
 
 Distances = dict[str, tuple[float, float]]  # by name: the figure found, and the largest that is fair
+
+
+class Bench:
+    """What the checks share. The job's runtime has the fast paths; the plain one is eager, in float32, with SDPA."""
+
+    def __init__(self, job: tg.Job) -> None:
+        self.job = job
+        self.settings = job.settings
+        self.fast = job.runtime
+        tg.choose_kernels(self.settings, self.fast)
+        twin = dataclasses.replace(self.settings.run, compile="off", dtype="float32", attention_kernel="sdpa")
+        self.plain = tg.Runtime(dataclasses.replace(twin, memory_gb=10), self.fast.device)  # beside the fast one's
+
+    @functools.cached_property
+    def trainer(self) -> tg.Trainer:
+        """The only compiled one. Torch 2.9 and 2.11 do not cache graphs that hold a custom autograd function."""
+        return tg.Trainer(self.settings, self.fast)
+
+    @contextmanager
+    def trainers(self) -> Iterator[tuple[tg.Trainer, tg.Trainer]]:
+        """The compiled trainer and a plain twin. Afterwards the compiled one is as new."""
+        optimizer = self.trainer.optimizer
+        start = optimizer.state()
+        try:
+            yield self.trainer, tg.Trainer(self.settings, self.plain)
+        finally:
+            optimizer.restore(start)
+            optimizer.forget()
+            self.trainer.model.zero_grad()
+            for bank in optimizer.banks:
+                bank.grads.zero_()
 
 
 def distance(fast: Iterable[Tensor], plain: Iterable[Tensor]) -> float:
@@ -25,19 +66,11 @@ def distance(fast: Iterable[Tensor], plain: Iterable[Tensor]) -> float:
     return float(torch.stack([(a.detach().float() - b.detach()).norm() / b.detach().norm() for a, b in pairs]).max())
 
 
-def runtime_with(settings: tg.Settings, device: torch.device, plain: bool) -> tg.Runtime:
-    """The plain one is eager, in float32, with SDPA, and uses little memory, since other checks share the GPU."""
-    twin = dataclasses.replace(settings.run, compile="off", dtype="float32", attention_kernel="sdpa", memory_gb=5)
-    runtime = tg.Runtime(twin if plain else settings.run, device)
-    if not plain:
-        tg.choose_kernels(settings, runtime)
-    return runtime
-
-
 def live_weights(settings: tg.Settings) -> dict[str, Tensor]:
     """Weights with which every part has an effect. Gentle query gains keep bfloat16 close to float32."""
     shape = dataclasses.replace(settings.model, qk_gain_init=1.0)
-    weights, generator = tg.GPT(shape, torch.float32, tg.Kernels()).randomize(0).state_dict(), torch.Generator()
+    weights = tg.GPT(shape, torch.float32, tg.Kernels()).randomize(0).state_dict()
+    generator = torch.Generator()
     spread = 0.2 * shape.model_dim**-0.5
     return {name: weight + spread * torch.randn(weight.shape, generator=generator) for name, weight in weights.items()}
 
@@ -52,12 +85,15 @@ def milliseconds(kernel: Any, arguments: list[Any], runtime: tg.Runtime) -> floa
     return min(times)
 
 
-def check_kernels(settings: tg.Settings, device: torch.device) -> Distances:
+def check_kernels(bench: Bench) -> Distances:
     """Each kernel at the size of a micro-batch: its distance from its twin, and its time beside the twin's."""
-    runtime, found = runtime_with(settings, device, plain=False), {}
+    settings = bench.settings
+    runtime = bench.fast
+    found = {}
     tokens = settings.train.train_batch_tokens // settings.train.micro_batches
     for part, kernel in runtime.kernels._asdict().items():
-        twin, name = getattr(tg.Kernels(), part), f"{part}_{runtime.kernel_names[part]}"
+        twin = getattr(tg.Kernels(), part)
+        name = f"{part}_{runtime.kernel_names[part]}"
         if runtime.on_gpu and kernel is twin:
             found[f"{name}_because_refused"] = 1.0, 0.0
         arguments = tg.twin_cases(part, settings.model, tokens // 8, runtime)[0]
@@ -71,66 +107,107 @@ def check_kernels(settings: tg.Settings, device: torch.device) -> Distances:
     return found
 
 
-def check_step(settings: tg.Settings, device: torch.device, looped: bool) -> Distances:
+def check_step(bench: Bench, looped: bool) -> Distances:
     """The compiled bfloat16 step in one visit order."""
-    weights, shards = live_weights(settings), tg.open_dataset(settings.run).shards("train")
-    fast, plain = (tg.Trainer(settings, runtime_with(settings, device, plain)) for plain in (False, True))
+    weights = live_weights(bench.settings)
+    shards = bench.job.dataset.shards("train")
     losses = []
-    for trainer in (fast, plain):
-        trainer.model.load_state_dict(weights)
-        losses.append(trainer.accumulate(next(trainer.batches(shards)), settings.model.visits(looped)))
-    grads = ([bank.grads for bank in trainer.optimizer.banks] for trainer in (fast, plain))
+    gradients = []
+    with bench.trainers() as trainers:
+        for trainer in trainers:
+            trainer.model.load_state_dict(weights)
+            losses.append(trainer.accumulate(next(trainer.batches(shards)), bench.settings.model.visits(looped)))
+            gradients.append([bank.grads.clone() for bank in trainer.optimizer.banks])
     return {
         f"loss_looped_{looped:d}": (distance(losses[:1], losses[1:]), 0.002),
-        f"gradients_looped_{looped:d}": (distance(*grads), 0.1),
+        f"gradients_looped_{looped:d}": (distance(*gradients), 0.1),
     }
 
 
-def check_optimizer(settings: tg.Settings, device: torch.device) -> Distances:
+def check_optimizer(bench: Bench) -> Distances:
     """The compiled optimizer, on equal gradients."""
-    fast, plain = (tg.Trainer(settings, runtime_with(settings, device, plain)) for plain in (False, True))
     updates = []
-    for trainer in (fast, plain):
-        torch.manual_seed(0)
-        before = [bank.shard.clone() for bank in trainer.optimizer.banks]
-        for rate in (1.0, 0.5):
-            for bank in trainer.optimizer.banks:
-                bank.grads.normal_()
-            trainer.optimizer.step(rate, 0.9)
-        updates.append(
-            [bank.shard_average - start for bank, start in zip(trainer.optimizer.banks, before, strict=True)]
-        )
+    with bench.trainers() as trainers:
+        for trainer in trainers:
+            torch.manual_seed(0)
+            banks = trainer.optimizer.banks
+            before = [bank.shard.clone() for bank in banks]
+            for rate in (1.0, 0.5):
+                for bank in banks:
+                    bank.grads.normal_()
+                trainer.optimizer.step(rate, 0.9)
+            updates.append([bank.shard_average - start for bank, start in zip(banks, before, strict=True)])
     return {"optimizer": (distance(*updates), 0.15)}
 
 
-def check_ttt(settings: tg.Settings, device: torch.device) -> Distances:
+def check_ttt(bench: Bench) -> Distances:
     """Compiled bfloat16 TTT. The documents repeat themselves, so that adapting has a gain to compare."""
-    chunk, card = settings.score.ttt_chunk_size, tg.Card(settings.stored(), None, 0, True)
+    settings = bench.settings
+    chunk = settings.score.ttt_chunk_size
     phrase = tg.synthetic_tokens(20, settings.model.vocab_size, 20)[1:]
     tokens = np.concatenate([np.append(tg.BOS, np.resize(phrase, size)) for size in (6 * chunk, 3 * chunk + 5, 9)])
-    split, weights = tg.Split(tokens.astype(np.uint16), np.ones(len(tokens) - 1)), live_weights(settings)
-    settings = dataclasses.replace(settings, run=dataclasses.replace(settings.run, memory_gb=6))  # beside check_step
-    scores, gains = [], []
-    for plain in (False, True):
-        runtime = runtime_with(settings, device, plain)
-        model, by_mode = tg.load_model(card, weights, runtime), []
-        for adapt in (True, False):
-            score = dataclasses.replace(settings.score.plain(), ttt_enabled=adapt)
-            evaluator = tg.Evaluator(model, True, dataclasses.replace(settings, score=score), runtime, [])
-            evaluator.warm_up()
-            by_mode.append(torch.from_numpy(evaluator.nats(split)["control"]))
-        scores.append(by_mode[0])
-        gains.append((by_mode[0] - by_mode[1]).sum())
-    return {"ttt_scores": (distance(scores[:1], scores[1:]), 0.02), "ttt_gain": (distance(gains[:1], gains[1:]), 0.1)}
+    split = tg.Split(tokens.astype(np.uint16), np.ones(len(tokens) - 1))
+    card = tg.Card(settings.stored(), None, 0, True)
+    weights = live_weights(settings)
+    found = {}
+
+    def nats(runtime: tg.Runtime, adapt: bool) -> Tensor:
+        score = dataclasses.replace(settings.score.plain(), ttt_enabled=adapt)
+        model = tg.load_model(card, weights, runtime)
+        evaluator = tg.Evaluator(model, True, dataclasses.replace(settings, score=score), runtime, [])
+        evaluator.warm_up()
+        if adapt and runtime.flash and not evaluator.compiled:  # it has fallen back, and would agree with its twin
+            found["ttt_uncompiled"] = 1.0, 0.0
+        return torch.from_numpy(evaluator.nats(split)["control"])
+
+    fast = nats(bench.fast, adapt=True)
+    plain = nats(bench.plain, adapt=True)
+    fast_gain = (fast - nats(bench.fast, adapt=False)).sum()
+    plain_gain = (plain - nats(bench.plain, adapt=False)).sum()
+    found["ttt_scores"] = distance([fast], [plain]), 0.02
+    found["ttt_gain"] = distance([fast_gain], [plain_gain]), 0.1
+    return found
 
 
-CHECKS: dict[str, Callable[[tg.Settings, torch.device], Distances]] = {
+def run_pipeline(bench: Bench) -> Distances:
+    """The real run, from training to scoring, on the trainer that is compiled already. Its figures are in its files."""
+    if bench.fast.on_gpu:
+        torch.cuda.reset_peak_memory_stats()  # the twins' memory is not the run's
+    with mock.patch.object(tg, "Trainer", return_value=bench.trainer):
+        tg.run_job(bench.job)
+    return {}
+
+
+CHECKS: dict[str, Callable[[Bench], Distances]] = {
     "kernels": check_kernels,
+    "optimizer": check_optimizer,
     "step": functools.partial(check_step, looped=False),
     "looped_step": functools.partial(check_step, looped=True),
-    "optimizer": check_optimizer,
     "ttt": check_ttt,
+    "pipeline": run_pipeline,  # last, since it trains the shared trainer
 }
 
+
+def main() -> None:
+    folder, deadline, *names = sys.argv[1:]
+    # This watchdog also ends a compiler or a kernel that holds the GIL, and prints where the time went.
+    faulthandler.dump_traceback_later(max(0.01, float(deadline) - time.time()), exit=True)
+    bench = Bench(tg.check_job(os.environ, tg.Runtime.connect()))
+    for name in names:
+        started = time.monotonic()
+        try:
+            distances = CHECKS[name](bench)
+        except Exception:  # time on a GPU is scarce, so the other checks still run
+            traceback.print_exc()
+            distances = None
+        bench.fast.synchronize()  # a fault that spoils the device for later checks ends the process here
+        bench.fast.release_memory()
+        seconds = time.monotonic() - started
+        finding = {"distances": distances, "seconds": seconds, "backend": dist.get_backend()}
+        tg.write_whole(Path(folder, f"{name}.json"), json.dumps(finding).encode())
+        print(f"{name} took {seconds:.0f} s: {distances}", flush=True)
+    dist.destroy_process_group()
+
+
 if __name__ == "__main__":
-    print(json.dumps(CHECKS[sys.argv[1]](tg.make_settings(tg.requested_variables(os.environ)), tg.Runtime.connect())))
+    main()

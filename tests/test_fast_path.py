@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import json
 import sys
 import types
 
@@ -10,10 +9,8 @@ import numpy as np
 import pytest
 import torch
 from support import (
-    ROOT,
     cpu_runtime,
     finished_run,
-    launch,
     packed_row,
     patched_script,
     random_model,
@@ -193,16 +190,6 @@ def test_without_a_compiler_a_long_cpu_run_is_merely_uncompiled(data, tmp_path):
     script = patched_script(tmp_path, "tg.CPU_COMPILE_REPAID_SECONDS = 0")
     run = finished_run(tmp_path / "run", script=script, ITERATIONS=1, **options)
     assert "compile:unavailable" in run.log and "compiled:False" in run.log
-
-
-def test_the_gpu_check_rehearses_on_a_cpu():
-    done = launch(ROOT / "benchmarks" / "gpu_check.py", arguments=["--rehearse"])
-    assert done.returncode == 0, done.stdout + done.stderr
-    figures = json.loads(done.stdout.splitlines()[-1])
-    assert all(
-        figures[f"twin_{name}"] > 0 for name in ("attention_sdpa", "gradients_looped_1", "optimizer", "ttt_gain")
-    )
-    assert {"step_ms_before_looping", "step_ms_after_looping", "peak_gib", "ttt_tokens_per_second"} < set(figures)
 
 
 def test_ttt_that_cannot_compile_is_refused_before_training(data, tmp_path, monkeypatch):
