@@ -4,7 +4,7 @@ A run that crashed has no result.json to say what made its files, so a note in i
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,6 +72,16 @@ def resumes_itself(folder: Path) -> bool:
     claim = folder / "unfinished"
     claimed = claim.exists() and claim.stat().st_size > 0
     return claimed and ((folder / "progress.bin").exists() or (folder / "checkpoint.pt").exists())
+
+
+def interrupted_training(lineage: Lineage, folders: Iterable[Path]) -> Path | None:
+    """The folder, if any, where the same training has saved its progress but has not ended."""
+    for folder in folders:
+        note = read_note(folder)
+        halfway = (folder / "progress.bin").exists() and not (folder / "checkpoint.pt").exists()
+        if halfway and note and note.training == lineage.training:
+            return folder
+    return None
 
 
 def overrides(settings: tg.Settings, stored: Mapping[str, Any]) -> dict[str, str]:

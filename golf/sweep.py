@@ -122,12 +122,19 @@ def in_order(combinations: Sequence[Combination], seeds: Sequence[int]) -> list[
     return jobs
 
 
-def launch_run(combination: Combination, seed: int, out: Path, processes: int, heading: str) -> int | None:
+def launch_run(
+    combination: Combination, seed: int, grid: Sequence[Combination], processes: int, heading: str
+) -> int | None:
     """From the file that leaves it the least to do. Return the signal that told the sweep to stop, if one came."""
     folder = combination.run_folder(seed)
     hardware = f"{processes} x {'GPU' if torch.cuda.is_available() else 'CPU'}"
     lineage = reuse.lineage_of(combination.settings, seed, hardware)
-    source = reuse.find_source(combination.settings, lineage, folder, out)
+    source = reuse.find_source(combination.settings, lineage, folder, out=combination.folder.parent)
+    if not source and not reuse.resumes_itself(folder):
+        interrupted = reuse.interrupted_training(lineage, (other.run_folder(seed) for other in grid))
+        if interrupted and interrupted != folder:
+            print(f"{heading} waits for the training in {interrupted}", flush=True)
+            return None
     variables = combination.variables | {"SEED": str(seed), "ARTIFACT_DIR": str(folder)}
     if source:
         variables |= source.variables
@@ -165,7 +172,7 @@ def run(args: argparse.Namespace) -> int:
             print(f"{heading} has finished already", flush=True)
         elif heeds_limits and combination.broken_limits(seeds):
             print(f"{heading} is held back, since another seed broke a limit", flush=True)
-        elif stop := launch_run(combination, seed, args.out, processes, heading):
+        elif stop := launch_run(combination, seed, combinations, processes, heading):
             break
 
     header = ["settings", "runs", "val_bpb", "val_loss", "prequant_bpb", "most bytes", "folder", "notes"]

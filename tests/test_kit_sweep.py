@@ -120,6 +120,7 @@ def test_one_training_serves_every_export_and_scorer_and_scores_as_runs_of_their
     assert len(list(tmp_path.glob("runs/sweep/*/*/checkpoint.pt"))) == 1
     assert sum(bool(result["settings"]["EVAL_ARTIFACT"]) for result in results()) == 2
     assert len({result["val_bpb"] for result in results()}) == 4
+    assert len({result["train_seconds"] for result in results()}) == 1
     for number, result in enumerate(results()):
         varied = {name: result["settings"][name] for name in ("QUANTIZER", "EVAL_SEQ_LEN")}
         alone = run_here(tmp_path / f"alone{number}", DATA_PATH=data, SEED=1, **QUICK, **varied)
@@ -187,7 +188,7 @@ def test_an_interrupted_training_is_resumed_first_and_then_serves(starts, monkey
     monkeypatch.setenv("SAVE_EVERY_SECONDS", "1e-9")
     with monkeypatch.context() as patch:
         patch.setattr(tg.Trainer, "calibrate", crash)
-        assert swept("MATRIX_BITS=6") == 1
+        assert swept("MATRIX_BITS=6,4") == 1
     assert swept("MATRIX_BITS=5,6") == 0
     assert starts == ["training", "training", "EXPORT_CHECKPOINT"]
     assert "resumed step:1" in capsys.readouterr().out
