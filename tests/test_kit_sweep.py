@@ -196,9 +196,9 @@ def test_an_interrupted_training_is_resumed_first_and_then_serves(starts, monkey
 
 def test_a_run_whose_result_was_deleted_is_scored_again_from_its_own_model(starts, tmp_path):
     assert swept("MATRIX_BITS=6", "EVAL_SEQ_LEN=128,32") == 0
-    for path in tmp_path.glob("runs/sweep/*/seed1/result.json"):
-        path.unlink()
-    assert swept("MATRIX_BITS=6", "EVAL_SEQ_LEN=128,32") == 0
+    for length in (32, 128):  # the run that started from the other's model, then the one that trained
+        next(tmp_path.glob(f"runs/sweep/EVAL_SEQ_LEN={length}-*/seed1/result.json")).unlink()
+        assert swept("MATRIX_BITS=6", "EVAL_SEQ_LEN=128,32") == 0
     assert starts == ["training", *["EVAL_ARTIFACT"] * 3]
 
 
