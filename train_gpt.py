@@ -568,7 +568,6 @@ class Runtime:
         self.distributed = dist.is_initialized()
         self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if self.distributed else (0, 1)
         self.log_path: Path | None = None
-        self.queues_made = 0
         self.compile_mode = run.compile
         self.hardware, generation, memory = self.describe(device)
         self.memory = run.memory_gb * 1e9 or memory  # bytes
@@ -737,6 +736,8 @@ class JobQueue:
     would occupy the GPU. All ranks make and close a queue together.
     """
 
+    serials = itertools.count()
+
     def __init__(self, runtime: Runtime) -> None:
         self.rank = runtime.rank
         self.own_results: dict[int, Tensor] = {}  # rank 0's, until it collects them
@@ -745,8 +746,7 @@ class JobQueue:
         self.store: dist.Store = dist.HashStore()
         if runtime.distributed:
             self.group = dist.new_group(backend="gloo", timeout=patience(runtime.device))
-            runtime.queues_made += 1
-            prefix = f"queue{runtime.queues_made}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"  # stores outlive runs
+            prefix = f"queue{next(self.serials)}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"  # stores outlive runs
             self.store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
 
     def take(self, jobs: range) -> Iterator[int]:

@@ -39,7 +39,6 @@ class Bench:
         tg.choose_kernels(self.settings, self.fast)
         twin = dataclasses.replace(self.settings.run, compile="off", dtype="float32", attention_kernel="sdpa")
         self.plain = tg.Runtime(dataclasses.replace(twin, memory_gb=10), self.fast.device)  # beside the fast one's
-        self.plain.queues_made = 1000  # both runtimes number their job queues in torchrun's one store
 
     @functools.cached_property
     def trainer(self) -> tg.Trainer:

@@ -98,7 +98,7 @@ def rehearse_artifact(job: tg.Job, report: Report) -> bytes | None:
     code_bytes = len(tg.own_script()[1])
     room = settings.run.submission_size_cap - code_bytes
     artifact = job.artifact
-    report.steps = job.card and job.card.steps
+    report.steps = job.card.steps if job.card else None
     if not artifact:
         with noting_misfit(report):
             tg.check_export(settings, job.checkpoint, room)
