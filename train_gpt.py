@@ -40,6 +40,7 @@ import itertools
 import json
 import lzma
 import math
+import mmap
 import os
 import platform
 import re
@@ -815,6 +816,16 @@ def keep_freed_memory() -> None:
         mallopt, trim_threshold, most_mappings = ctypes.CDLL(None).mallopt, -1, -4
         mallopt(trim_threshold, 2**31 - 1)
         mallopt(most_mappings, 0)
+
+
+def returnable_zeros(count: int, dtype: np.dtype) -> np.ndarray:
+    """Memory that goes back to the system when it is freed. On the heap, outgrown tables would leave gigabytes idle."""
+    if count * dtype.itemsize < 1 << 26:
+        return np.zeros(count, dtype)
+    pages = mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, which speed up random access
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, dtype)
 
 
 def importable(module: str) -> bool:
@@ -2959,7 +2970,7 @@ class Counts:
                 slots = self.capacity / self.MOST_LOAD + 2
                 while slots / 2 >= needed:
                     slots /= 2
-                self.tables[index] = np.zeros(math.ceil(slots), table.dtype)
+                self.tables[index] = returnable_zeros(math.ceil(slots), table.dtype)
                 rehash(table, self.tables[index])
 
     def walk(self, keys: np.ndarray, block: Block) -> tuple[np.ndarray, np.ndarray]:
