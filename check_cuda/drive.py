@@ -1,0 +1,114 @@
+"""Run the real trainer and evaluator on meta tensors: their warm-up first, then work of other shapes."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import train_gpt as tg
+from check_cuda.compiler import Compiler, Stopped
+from check_cuda.h100 import CUDA, META
+
+RANKS = 8
+
+
+class Rank(tg.Runtime):
+    """Rank 0 of a machine of H100s. The others exist only in that they take their share of the shapes."""
+
+    def __init__(self, settings: tg.Settings, world: int) -> None:
+        super().__init__(settings.run, META)
+        self.world = world
+        with mock.patch.object(tg, "twin_failure", return_value=""):  # comparing kernels takes values
+            tg.choose_kernels(settings, self)
+        if not self.flash or settings.run.compile == "off":
+            raise tg.UserError(
+                "These settings leave no whole graph to check. Unset COMPILE and ATTENTION_KERNEL, and set DTYPE=auto."
+            )
+
+    @staticmethod
+    def describe(device: torch.device) -> tuple[str, int, float]:
+        return tg.Runtime.describe(CUDA)
+
+    def compiles(self, repays_on_cpu: bool) -> bool:
+        with mock.patch.object(torch, "compile"):  # the script's trial of the compiler is no graph of the model's
+            return super().compiles(repays_on_cpu)
+
+    def start_collective(self, name: str, output: Tensor, source: Tensor) -> Callable[[], object]:
+        return lambda: None
+
+    def log(self, line: str) -> None:
+        if "compile:unavailable" in line:
+            raise Stopped(f"train_gpt.py falls back to uncompiled code: {line}")
+
+
+def step_name(looped: bool) -> str:
+    return "step looped" if looped else "step unlooped"
+
+
+def layer_orders(shape: tg.ModelSettings) -> list[bool]:
+    """Whether the layers loop, in each part of a run."""
+    return [False, True] if shape.num_loops else [False]
+
+
+def train(settings: tg.Settings, compiler: Compiler) -> int:
+    """Return the tokens in a row."""
+    shape = settings.model
+    with mock.patch.object(tg.GPT, "randomize", lambda model, seed: model):
+        trainer = tg.Trainer(settings, Rank(settings, RANKS))
+
+    def step(looped: bool, document_length: int, rate: float, cut: int = 0) -> None:
+        tokens = tg.synthetic_tokens(1 << 17, shape.vocab_size, document_length)
+        compiler.name_call = lambda function, arguments: step_name(looped)
+        trainer.accumulate(next(trainer.batches([tokens], cut=cut)), shape.visits(looped))
+        compiler.name_call = lambda function, arguments: f"optimizer {'x'.join(map(str, arguments[0].shape))}"
+        trainer.optimizer.step(rate, rate)
+
+    for looped in layer_orders(shape):
+        step(looped, settings.train.train_seq_len, rate=0.0)
+    with compiler.warmed_up():
+        for looped in layer_orders(shape):
+            for cut, _ in settings.train.cuts:
+                step(looped, document_length=5000, rate=0.9, cut=cut)
+            step(looped, document_length=200, rate=0.1)  # more documents than a row has slots for
+    return trainer.rows.tokens
+
+
+def name_ttt_call(function: str, arguments: Sequence[Any]) -> str:
+    if function == tg.adapter_step.__name__:
+        return "ttt adapter step"
+    two_lanes = any(isinstance(argument, tg.SecondLane) for argument in arguments)
+    return "ttt two-lane layer" if two_lanes else "ttt one-lane layer"
+
+
+def awkward_documents(score: tg.ScoreSettings) -> tg.Split:
+    """One that outlasts the window, some that end on or beside a chunk's edge, and a last batch of single tokens."""
+    chunk = score.ttt_chunk_size
+    lengths = [score.ttt_eval_seq_len + 2 * chunk + 1, 7 * chunk, 3 * chunk + 1, 2 * chunk, chunk + 1]
+    lengths += [chunk + 2] * score.ttt_batch_size + [chunk, 2] + [1] * score.ttt_batch_size
+    tokens = np.full(sum(lengths) + 1, tg.BOS + 1, np.uint16)
+    tokens[np.cumsum([0, *lengths])] = tg.BOS
+    return tg.Split(tokens, np.ones(sum(lengths), np.uint16))
+
+
+class Scored(Exception):
+    """The model has seen every document. What follows reads values, and meta tensors have none."""
+
+
+def evaluate(settings: tg.Settings, compiler: Compiler) -> None:
+    if not settings.score.ttt_enabled:
+        return  # nothing else in the evaluation is compiled
+    # The scorers' tables and the phases of SGD are not compiled, and need values.
+    score = dataclasses.replace(settings.score.plain(), ttt_enabled=True, phased_ttt_prefix_docs=0)
+    settings = dataclasses.replace(settings, score=score)
+    runtime = Rank(settings, world=1)  # ranks deal out whole batches, so their number changes no shape
+    model = tg.GPT(settings.model, runtime.score_dtype, runtime.kernels).requires_grad_(False).to(META)
+    compiler.name_call = name_ttt_call
+    evaluator = tg.Evaluator(model, True, settings, runtime, [])
+    evaluator.warm_up()
+    with compiler.warmed_up(), mock.patch.object(tg.Record, "pooled", side_effect=Scored), contextlib.suppress(Scored):
+        evaluator.nats(awkward_documents(score))
