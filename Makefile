@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CUDA_BIN := .venv-cuda/bin
 TESTED_TORCH := torch==2.13.0
+CONTEST_TORCH := torch==2.9.1
 TORCH_FOLDER := import pathlib, torch; assert torch.__version__ >= (2, 9); print(pathlib.Path(torch.__file__).parents[1])
 SITE_FOLDER := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: demo test lint install
+.PHONY: demo test lint install check-cuda test-cuda
 
 demo: install
 	$(BIN)/python prepare_caseops_data.py --demo --out data/demo
@@ -18,6 +20,13 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Needs no GPU. The last line of its output is JSON.
+check-cuda: .venv-cuda/installed
+	@$(CUDA_BIN)/python -m check_cuda
+
+test-cuda: install .venv-cuda/installed
+	GOLF_CUDA_PYTHON="$(CURDIR)/$(CUDA_BIN)/python" $(BIN)/python -m pytest -n 2 tests/test_check_cuda.py
+
 install: .venv/installed
 
 # A suitable torch is borrowed, not replaced: FlashAttention-3 is built against it.
@@ -28,4 +37,10 @@ install: .venv/installed
 		echo "$$folder" > "$$($(BIN)/python -c '$(SITE_FOLDER)')/machine-torch.pth"; \
 	else $(BIN)/pip install --quiet $(TESTED_TORCH); fi
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# On x86-64 Linux, PyPI's torch is the CUDA build, and brings Triton and ptxas with it.
+.venv-cuda/installed: requirements.txt
+	test -x $(CUDA_BIN)/pip || $(PYTHON) -m venv .venv-cuda
+	$(CUDA_BIN)/pip install --quiet $(CONTEST_TORCH) --requirement requirements.txt
 	touch $@
