@@ -1,7 +1,5 @@
 """Run the real trainer and evaluator on meta tensors: their warm-up first, then work of other shapes."""
 
-import contextlib
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
@@ -20,9 +18,9 @@ RANKS = 8
 class Rank(tg.Runtime):
     """Rank 0 of a machine of H100s. The others exist only in that they take their share of the shapes."""
 
-    def __init__(self, settings: tg.Settings, world: int) -> None:
+    def __init__(self, settings: tg.Settings) -> None:
         super().__init__(settings.run, META)
-        self.world = world
+        self.world = RANKS
         with mock.patch.object(tg, "twin_failure", return_value=""):  # comparing kernels takes values
             tg.choose_kernels(settings, self)
         if not self.flash or settings.run.compile == "off":
@@ -59,7 +57,7 @@ def train(settings: tg.Settings, compiler: Compiler) -> int:
     """Return the tokens in a row."""
     shape = settings.model
     with mock.patch.object(tg.GPT, "randomize", lambda model, seed: model):
-        trainer = tg.Trainer(settings, Rank(settings, RANKS))
+        trainer = tg.Trainer(settings, Rank(settings))
 
     def step(looped: bool, document_length: int, rate: float, cut: int = 0) -> None:
         tokens = tg.synthetic_tokens(1 << 17, shape.vocab_size, document_length)
@@ -82,11 +80,12 @@ def name_ttt_call(function: str, arguments: Sequence[Any]) -> str:
     if function == tg.adapter_step.__name__:
         return "ttt adapter step"
     two_lanes = any(isinstance(argument, tg.SecondLane) for argument in arguments)
-    return "ttt two-lane layer" if two_lanes else "ttt one-lane layer"
+    cached = any(isinstance(argument, tg.Shared) and argument.layout.cached for argument in arguments)
+    return f"ttt {'two' if two_lanes else 'one'}-lane {'cached ' if cached else ''}layer"
 
 
 def awkward_documents(score: tg.ScoreSettings) -> tg.Split:
-    """One that outlasts the window, some that end on or beside a chunk's edge, and a last batch of single tokens."""
+    """One that outlasts the window, some that end on or beside a chunk's edge, and a batch's worth of single tokens."""
     chunk = score.ttt_chunk_size
     lengths = [score.ttt_eval_seq_len + 2 * chunk + 1, 7 * chunk, 3 * chunk + 1, 2 * chunk, chunk + 1]
     lengths += [chunk + 2] * score.ttt_batch_size + [chunk, 2] + [1] * score.ttt_batch_size
@@ -95,20 +94,17 @@ def awkward_documents(score: tg.ScoreSettings) -> tg.Split:
     return tg.Split(tokens, np.ones(sum(lengths), np.uint16))
 
 
-class Scored(Exception):
-    """The model has seen every document. What follows reads values, and meta tensors have none."""
-
-
 def evaluate(settings: tg.Settings, compiler: Compiler) -> None:
     if not settings.score.ttt_enabled:
         return  # nothing else in the evaluation is compiled
-    # The scorers' tables and the phases of SGD are not compiled, and need values.
-    score = dataclasses.replace(settings.score.plain(), ttt_enabled=True, phased_ttt_prefix_docs=0)
-    settings = dataclasses.replace(settings, score=score)
-    runtime = Rank(settings, world=1)  # ranks deal out whole batches, so their number changes no shape
+    runtime = Rank(settings)
     model = tg.GPT(settings.model, runtime.score_dtype, runtime.kernels).requires_grad_(False).to(META)
     compiler.name_call = name_ttt_call
     evaluator = tg.Evaluator(model, True, settings, runtime, [])
     evaluator.warm_up()
-    with compiler.warmed_up(), mock.patch.object(tg.Record, "pooled", side_effect=Scored), contextlib.suppress(Scored):
-        evaluator.nats(awkward_documents(score))
+
+    split = awkward_documents(settings.score)
+    record = mock.Mock(tokens=runtime.upload(split.tokens.astype(np.int64)))  # the scorers need values
+    with compiler.warmed_up():
+        for documents in evaluator.schedule(split.lengths).batches:
+            evaluator.score_batch(split, documents, record)

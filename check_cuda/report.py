@@ -24,15 +24,13 @@ def both_passes(graphs: Mapping[str, Code], name: str) -> dict[str, int] | None:
 def summary(graphs: Mapping[str, Code], final_step: str) -> dict[str, Any]:
     """The headline is one training row in the final layer order. It is null if a fault came first."""
     headline = both_passes(graphs, final_step) or dict.fromkeys(figures())
-    visits = {
-        "one_lane": both_passes(graphs, "ttt one-lane layer"),
-        "two_lanes": both_passes(graphs, "ttt two-lane layer"),
-    }
+    layers = [name.removesuffix(" forward") for name in graphs if name.endswith("layer forward")]
+    visits = {name: both_passes(graphs, name) for name in layers}
     return {**headline, "ttt_visit": visits, "graphs": {name: figures(code) for name, code in graphs.items()}}
 
 
 def table(graphs: Mapping[str, Code]) -> str:
-    lines = [f"{'graph':<34}{'kernels':>8}{'launches':>10}{'MiB':>9}"]
+    lines = [f"{'graph':<36}{'kernels':>8}{'launches':>10}{'MiB':>9}"]
     for name, code in graphs.items():
-        lines.append("{:<34}{kernels:>8}{launches:>10}{pointwise_mib:>9,}".format(name, **figures(code)))
+        lines.append("{:<36}{kernels:>8}{launches:>10}{pointwise_mib:>9,}".format(name, **figures(code)))
     return "\n".join(lines)
