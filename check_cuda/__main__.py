@@ -2,11 +2,15 @@
 
 import argparse
 import json
+import multiprocessing
 import os
 import sys
 import time
 import traceback
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -28,40 +32,44 @@ def prepare_process() -> None:
     h100.install()
 
 
+def run_stage(stage: str, settings: tg.Settings, show_traceback: bool) -> report.Findings:
+    compiler = Compiler()
+    try:
+        with mock.patch.object(torch, "compile", compiler.compile):
+            drive.STAGES[stage](settings, compiler)
+    except Stopped as fault:
+        compiler.faults.append(str(fault))
+        if show_traceback:
+            traceback.print_exc()
+    finally:
+        compiler.faults += compiler.kernels.finish()
+    return report.Findings(compiler.graphs, compiler.faults, compiler.kernels.own)
+
+
+def run_stages(stages: Sequence[str], settings: tg.Settings, show_traceback: bool) -> report.Findings:
+    """Side by side, since tracing takes most of the time and uses one core."""
+    findings = report.Findings()
+    with ProcessPoolExecutor(len(stages), multiprocessing.get_context("fork")) as pool:
+        for outcome in [pool.submit(run_stage, stage, settings, show_traceback) for stage in stages]:
+            findings.add(outcome.result())
+    return findings
+
+
 def check(settings: tg.Settings, options: argparse.Namespace) -> int:
     started = time.perf_counter()
-    compiler = Compiler()
-    torch.compile = compiler.compile  # type: ignore[assignment]
-    row_tokens = None
-    try:
-        if options.only != "ttt":
-            row_tokens = drive.train(settings, compiler)
-        if options.only != "train":
-            drive.evaluate(settings, compiler)
-    except Stopped as fault:
-        if options.traceback:
-            traceback.print_exc()
-        compiler.faults.append(str(fault))
-    faults = compiler.faults + compiler.kernels.finish()
-
+    row_tokens = drive.row_tokens(settings)
+    findings = run_stages([options.only] if options.only else list(drive.STAGES), settings, options.traceback)
     if options.code:
-        options.code.mkdir(parents=True, exist_ok=True)
-        for name, code in compiler.graphs.items():
-            (options.code / f"{name.replace(' ', '_')}.py").write_text(code.source)
-    for message in faults:
-        print(f"error: {message}", file=sys.stderr, flush=True)
-    final_step = drive.step_name(drive.layer_orders(settings.model)[-1])
-    result = report.summary(compiler.graphs, final_step) | {
-        "row_tokens": row_tokens,
-        "distinct_kernels": len(compiler.kernels.generated),
-        "own_kernels": sorted(compiler.kernels.own.values()),
-        "faults": faults,
-        "torch": torch.__version__,
-        "seconds": round(time.perf_counter() - started),
-    }
-    print(report.table(compiler.graphs))
+        report.write_code(findings.graphs, options.code)
+
+    final_step = drive.step_name(settings.model, settings.model.visits(looped=True))
+    result = report.summary(findings, final_step)
+    result.update(row_tokens=row_tokens, torch=torch.__version__, seconds=round(time.perf_counter() - started))
+    for fault in findings.faults:
+        print(f"error: {fault}", file=sys.stderr)
+    print(report.table(findings.graphs))
     print(json.dumps(result))
-    return 1 if faults else 0
+    return 1 if findings.faults else 0
 
 
 def main() -> int:
@@ -69,8 +77,8 @@ def main() -> int:
         prog="python -m check_cuda",
         description="Compile train_gpt.py's graphs for an H100, without one. The settings are train_gpt.py's.",
     )
-    parser.add_argument("--only", choices=("train", "ttt"), help="check one stage")
-    parser.add_argument("--traceback", action="store_true", help="show torch's whole message if a fault ends the check")
+    parser.add_argument("--only", choices=drive.STAGES, help="check one stage")
+    parser.add_argument("--traceback", action="store_true", help="show torch's whole message if a fault ends a stage")
     parser.add_argument("--code", type=Path, metavar="DIR", help="also write each graph's generated code there")
     options = parser.parse_args()
     try:

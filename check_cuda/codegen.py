@@ -20,7 +20,7 @@ SETTINGS = {
     "shape_padding": False,  # it decides by timing products on the card
     "joint_graph_constant_folding": False,  # it needs values
     "fx_graph_cache": False,
-    "compile_threads": 1,  # kernels.py has its own workers
+    "compile_threads": 1,  # kernels.py compiles them
 }
 
 

@@ -44,36 +44,37 @@ class Rank(tg.Runtime):
             raise Stopped(f"train_gpt.py falls back to uncompiled code: {line}")
 
 
-def step_name(looped: bool) -> str:
-    return "step looped" if looped else "step unlooped"
+def step_name(shape: tg.ModelSettings, visits: Sequence[int]) -> str:
+    return "step looped" if len(visits) > shape.num_layers else "step unlooped"
 
 
-def layer_orders(shape: tg.ModelSettings) -> list[bool]:
-    """Whether the layers loop, in each part of a run."""
-    return [False, True] if shape.num_loops else [False]
+def row_tokens(settings: tg.Settings) -> int:
+    return tg.plan_rows(settings, Rank(settings), compiled=True).tokens
 
 
-def train(settings: tg.Settings, compiler: Compiler) -> int:
-    """Return the tokens in a row."""
+def train(settings: tg.Settings, compiler: Compiler) -> None:
     shape = settings.model
-    with mock.patch.object(tg.GPT, "randomize", lambda model, seed: model):
-        trainer = tg.Trainer(settings, Rank(settings))
+
+    def name_call(function: str, arguments: Sequence[Any]) -> str:
+        if function == tg.update_shard.__name__:
+            return f"optimizer {'x'.join(map(str, arguments[0].shape))}"  # the rank's share of a bank
+        return step_name(shape, visits=arguments[1])
 
     def step(looped: bool, document_length: int, rate: float, cut: int = 0) -> None:
         tokens = tg.synthetic_tokens(1 << 17, shape.vocab_size, document_length)
-        compiler.name_call = lambda function, arguments: step_name(looped)
         trainer.accumulate(next(trainer.batches([tokens], cut=cut)), shape.visits(looped))
-        compiler.name_call = lambda function, arguments: f"optimizer {'x'.join(map(str, arguments[0].shape))}"
-        trainer.optimizer.step(rate, rate)
+        trainer.optimizer.step(lr_scale=rate, momentum=rate)
 
-    for looped in layer_orders(shape):
-        step(looped, settings.train.train_seq_len, rate=0.0)
+    compiler.name_call = name_call
+    with mock.patch.object(tg.GPT, "randomize", lambda model, seed: model):  # real arithmetic, on the CPU
+        trainer = tg.Trainer(settings, Rank(settings))
+    with mock.patch.object(trainer, "calibrate"):  # it is never compiled
+        trainer.warm_up()
     with compiler.warmed_up():
-        for looped in layer_orders(shape):
+        for looped in (False, True):
             for cut, _ in settings.train.cuts:
                 step(looped, document_length=5000, rate=0.9, cut=cut)
             step(looped, document_length=200, rate=0.1)  # more documents than a row has slots for
-    return trainer.rows.tokens
 
 
 def name_ttt_call(function: str, arguments: Sequence[Any]) -> str:
@@ -94,7 +95,7 @@ def awkward_documents(score: tg.ScoreSettings) -> tg.Split:
     return tg.Split(tokens, np.ones(sum(lengths), np.uint16))
 
 
-def evaluate(settings: tg.Settings, compiler: Compiler) -> None:
+def ttt(settings: tg.Settings, compiler: Compiler) -> None:
     if not settings.score.ttt_enabled:
         return  # nothing else in the evaluation is compiled
     runtime = Rank(settings)
@@ -108,3 +109,6 @@ def evaluate(settings: tg.Settings, compiler: Compiler) -> None:
     with compiler.warmed_up():
         for documents in evaluator.schedule(split.lengths).batches:
             evaluator.score_batch(split, documents, record)
+
+
+STAGES = {"train": train, "ttt": ttt}

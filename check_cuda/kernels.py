@@ -1,8 +1,7 @@
-"""Compile Triton kernels to sm_90 machine code: Inductor's in worker processes, and train_gpt.py's own here."""
+"""Compile Triton kernels to sm_90 machine code: Inductor's in a worker process, and train_gpt.py's own here."""
 
 import logging
 import multiprocessing
-import os
 from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any
 from unittest import mock
@@ -58,10 +57,10 @@ def example(node: fx.Node) -> Any:
 
 
 class Kernels:
-    """Every distinct kernel, compiled once. Workers do so while the main process traces the next graph."""
+    """Every distinct kernel, compiled once. One worker keeps up, while its parent traces the next graph."""
 
     def __init__(self) -> None:
-        self.pool = ProcessPoolExecutor(min(8, len(os.sched_getaffinity(0))), multiprocessing.get_context("fork"))
+        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
         self.pool.submit(int).result()  # fork now, while there is no other thread and no trace is under way
         self.generated: dict[str, tuple[str, Future[str]]] = {}  # by source: where it was first met, and the outcome
         self.own: dict[str, str] = {}  # names by Triton's hash of the binary
@@ -96,7 +95,7 @@ class Kernels:
         return list(faults.values())
 
     def finish(self) -> list[str]:
-        """Wait for the workers, and return their faults."""
+        """Wait for the worker, and return its faults."""
         self.pool.shutdown()
         faults = []
         for label, outcome in self.generated.values():

@@ -1,9 +1,23 @@
 """The figures, as a table and as JSON."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from check_cuda.codegen import Code
+
+
+@dataclass
+class Findings:
+    graphs: dict[str, Code] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+    own_kernels: dict[str, str] = field(default_factory=dict)  # names by Triton's hash of the binary
+
+    def add(self, other: "Findings") -> None:
+        self.graphs |= other.graphs
+        self.faults += other.faults
+        self.own_kernels |= other.own_kernels
 
 
 def figures(*graphs: Code) -> dict[str, int]:
@@ -21,12 +35,18 @@ def both_passes(graphs: Mapping[str, Code], name: str) -> dict[str, int] | None:
     return figures(*(graphs[each] for each in passes)) if graphs.keys() >= set(passes) else None
 
 
-def summary(graphs: Mapping[str, Code], final_step: str) -> dict[str, Any]:
-    """The headline is one training row in the final layer order. It is null if a fault came first."""
+def summary(findings: Findings, final_step: str) -> dict[str, Any]:
+    """The headline is one training row in the final layer order. It is null if the check did not get that far."""
+    graphs = findings.graphs
     headline = both_passes(graphs, final_step) or dict.fromkeys(figures())
     layers = [name.removesuffix(" forward") for name in graphs if name.endswith("layer forward")]
-    visits = {name: both_passes(graphs, name) for name in layers}
-    return {**headline, "ttt_visit": visits, "graphs": {name: figures(code) for name, code in graphs.items()}}
+    return {
+        **headline,
+        "ttt_visit": {name: both_passes(graphs, name) for name in layers},
+        "graphs": {name: figures(code) for name, code in graphs.items()},
+        "own_kernels": sorted(findings.own_kernels.values()),
+        "faults": findings.faults,
+    }
 
 
 def table(graphs: Mapping[str, Code]) -> str:
@@ -34,3 +54,9 @@ def table(graphs: Mapping[str, Code]) -> str:
     for name, code in graphs.items():
         lines.append("{:<36}{kernels:>8}{launches:>10}{pointwise_mib:>9,}".format(name, **figures(code)))
     return "\n".join(lines)
+
+
+def write_code(graphs: Mapping[str, Code], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, code in graphs.items():
+        (folder / f"{name.replace(' ', '_')}.py").write_text(code.source)
