@@ -23,7 +23,7 @@ class Stopped(BaseException):
 
 def explain(error: Exception) -> str:
     """One line from Dynamo's many."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+    lines = [" ".join(line.split()) for line in str(error).splitlines() if line.strip()] or [""]
     if isinstance(error, exc.RecompileError):
         return f"recompile: {' '.join(lines[1:])}"
     if isinstance(error, exc.Unsupported | exc.UserError):
