@@ -50,9 +50,9 @@ def summary(findings: Findings, final_step: str) -> dict[str, Any]:
 
 
 def table(graphs: Mapping[str, Code]) -> str:
-    lines = [f"{'graph':<36}{'kernels':>8}{'launches':>10}{'MiB':>9}"]
+    lines = [f"{'graph':<40}{'kernels':>8}{'launches':>10}{'MiB':>9}"]
     for name, code in graphs.items():
-        lines.append("{:<36}{kernels:>8}{launches:>10}{pointwise_mib:>9,}".format(name, **figures(code)))
+        lines.append("{:<40}{kernels:>8}{launches:>10}{pointwise_mib:>9,}".format(name, **figures(code)))
     return "\n".join(lines)
 
 

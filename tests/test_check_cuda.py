@@ -23,6 +23,7 @@ SMALL = {
     "SPARSE_ATTN_GATE_ENABLED": "0",
     "TTT_EVAL_SEQ_LEN": "128",
     "TTT_BATCH_SIZE": "4",
+    "WARMUP_STEPS": "1",
 }
 
 
@@ -60,7 +61,7 @@ def test_a_sound_step_passes_and_ends_with_its_figures(tmp_path):
 
 
 def test_a_graph_break_fails(tmp_path):
-    done = check(tmp_path, "train", in_every_norm("print('here')"))
+    done = check(tmp_path, "train", in_every_norm("x = x * x.amax().item()"))
     assert_fails(done, ("step unlooped: graph break", "at train_gpt.py:"))
 
 
