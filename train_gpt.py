@@ -1382,7 +1382,8 @@ def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
     """Causal attention, one segment at a time: the CPU's kernel, and the plain twin of the flash kernels."""
     if layout.offsets is None:
         new, size = q.size(1), k.size(1)
-        mask = q.new_ones(new, size, dtype=torch.bool).tril(size - new) if new < size else None
+        positions = torch.arange(size, device=q.device)  # tril would fix the cache's length in a compiled graph
+        mask = positions <= positions[size - new :, None] if new < size else None
         if (
             q.dtype == torch.float32 or new < size
         ):  # with grouped heads a GPU would fall to the kernel that keeps T x T scores
@@ -1524,7 +1525,7 @@ class Layer(nn.Module):
         k = tapped(k, a, "key", taps)
         v = tapped(v, a, "value", taps)
         if shape.gated_attention:
-            gates[-1] = gates[-1] + self.dense_gate_bias.to(a.dtype)
+            gates = [*gates[:-1], gates[-1] + self.dense_gate_bias.to(a.dtype)]
         if self.value_scale is not None and shared.values is not None:
             v = v + self.value_scale.to(a.dtype) * shared.values
         q, k, v = (x.unflatten(-1, (-1, shape.head_dim)) for x in (q, k, v))
@@ -3760,7 +3761,7 @@ class Evaluator:
             fitting = int(self.memory / document_bytes)
             candidates = order[: max(1, min(fitting, self.score.ttt_batch_size))]
             quick = np.searchsorted(self.work(lengths[candidates]).cumsum(), MOST_BATCH_PASSES, "right")
-            batch, order = np.split(order, [max(1, quick)])
+            batch, order = np.split(order, [max(1, int(quick))])
             batches.append(batch)
         return batches
 
