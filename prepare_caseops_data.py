@@ -13,11 +13,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from golf.prepare import DataError
-from golf.prepare.dataset import CONTEST_DATASET, replacing, write_manifest
-from golf.prepare.documents import list_files, read_documents
-from golf.prepare.encoding import fingerprint, write_training, write_validation
-from golf.prepare.tokenizer import MAX_VOCAB_SIZE, Tokenizer, train_tokenizer
+from golf.preparing import DataError
+from golf.preparing.dataset import CONTEST_DATASET, replacing, write_manifest
+from golf.preparing.documents import list_files, read_documents
+from golf.preparing.encoding import fingerprint, write_training, write_validation
+from golf.preparing.tokenizer import MAX_VOCAB_SIZE, Tokenizer, train_tokenizer
 
 CONTEST_VAL_DOCS = 50_000
 CONTEST_SPLIT_NEEDS = 60_000  # documents; a smaller corpus gives SMALL_VAL_SHARE instead
@@ -134,7 +134,7 @@ def prepare_text(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
 
 
 def prepare_demo(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
-    from golf.prepare.demo import demo_documents
+    from golf.preparing.demo import demo_documents
 
     with tempfile.TemporaryDirectory() as scratch:
         args.docs = [Path(scratch, "demo.jsonl")]
@@ -154,7 +154,7 @@ def run(args: argparse.Namespace) -> None:
     if not args.download:
         report(*(prepare_demo if args.demo else prepare_text)(args))
         return
-    from golf.prepare import hosted  # the Hub's client is slow to import, and every worker imports this file
+    from golf.preparing import hosted  # the Hub's client is slow to import, and every worker imports this file
 
     if args.tokenizer_only:
         print(f"Wrote {hosted.download_tokenizer(args.download, args.out, Path('tokenizers'), args.revision)}")

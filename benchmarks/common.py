@@ -15,8 +15,8 @@ import numpy as np
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))  # so that a benchmark runs from a plain checkout
 
-from golf.prepare.documents import list_files, read_documents  # noqa: E402
-from golf.prepare.tokenizer import BOS, Tokenizer  # noqa: E402
+from golf.preparing.documents import list_files, read_documents  # noqa: E402
+from golf.preparing.tokenizer import BOS, Tokenizer  # noqa: E402
 
 
 def text_parser(description: str | None, tokenizer: bool = True) -> argparse.ArgumentParser:

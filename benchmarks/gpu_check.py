@@ -19,7 +19,7 @@ import torch
 from common import ROOT, finish, report, start_script
 from gpu_twins import CHECKS
 
-from golf.launch import launch
+from golf.running.launch import launch
 
 DEADLINE = 510  # seconds; the rest of nine minutes is for importing torch and for ending
 FULL_SIZE = {"PRESET": "record", "TRAIN_BATCH_TOKENS": 98304, "MICRO_BATCHES": 1, "VOCAB_SIZE": 8192, "ITERATIONS": 60}

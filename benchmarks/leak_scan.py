@@ -9,7 +9,7 @@ import torch
 from common import long_stream, report, text_parser
 
 import train_gpt as tg
-from golf.prepare.dataset import ShardWriter
+from golf.preparing.dataset import ShardWriter
 
 
 def main() -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from common import peak_gigabytes, read_texts, report, start_script, text_parser
 
-from golf.prepare.documents import list_files, read_documents
-from golf.prepare.encoding import write_training, write_validation
-from golf.prepare.tokenizer import Tokenizer
+from golf.preparing.documents import list_files, read_documents
+from golf.preparing.encoding import write_training, write_validation
+from golf.preparing.tokenizer import Tokenizer
 
 SHARD_TOKENS = 100_000_000
 

@@ -12,7 +12,7 @@ import torch
 from common import report
 
 import train_gpt as tg
-from golf.preflight.forecast import EvalRates, StepShape, batch_shapes, forecast_evaluation, step_flops
+from golf.running.preflight.forecast import EvalRates, StepShape, batch_shapes, forecast_evaluation, step_flops
 
 DOCUMENTS, TARGETS, LONGEST = 50_000, 47_853_343, 97_114
 GPU_FLOPS, HOST_STEP_SECONDS = 3.3e14, 0.012  # before scaling; with these, half the steps are bound by the host

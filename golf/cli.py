@@ -1,4 +1,4 @@
-"""The `golf` command. Each command is the module golf.NAME, with `add_arguments(parser)` and `run(args) -> status`."""
+"""The `golf` command. Each command is a module with `add_arguments(parser)` and `run(args) -> status`."""
 
 import argparse
 import importlib
@@ -14,6 +14,12 @@ COMMANDS = {
     "audit": "Probe the code that scored a run for the faults behind phantom scores",
     "record": "Write the contest's folder for a set of runs",
     "plot": "Draw loss curves, the BPB by stage, and where the bytes go",
+}
+# A command is the module of its name in its package, or else in golf itself.
+PACKAGES = {
+    **dict.fromkeys(("preflight", "sweep"), "golf.running"),
+    **dict.fromkeys(("prove", "decode", "audit"), "golf.proving"),
+    **dict.fromkeys(("compare", "record", "plot"), "golf.reporting"),
 }
 EXTRA_MODULES = ("matplotlib", "scipy")
 
@@ -33,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from train_gpt import RunError  # only now, since importing torch takes seconds
 
     try:
-        command = importlib.import_module(f"golf.{name}")
+        command = importlib.import_module(f"{PACKAGES.get(name, 'golf')}.{name}")
         parser = argparse.ArgumentParser(prog=f"golf {name}", description=command.__doc__)
         command.add_arguments(parser)
         return command.run(parser.parse_intermixed_args(words[1:]))

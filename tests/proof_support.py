@@ -8,7 +8,7 @@ from support import SCRIPT, checked_job
 
 import train_gpt as tg
 from golf import cli
-from golf.loaded import load_script
+from golf.proving.loaded import load_script
 
 TINY = {"NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 1, "MODEL_DIM": 16, "VE_DIM": 8, "VE_LAYERS": 1}
 SCORING = {"TTT_CHUNK_SIZE": 24, "TTT_EVAL_SEQ_LEN": 64, "EVAL_SEQ_LEN": 64, "TTT_LORA_LR": 0.01, "TOKEN_ORDER": 3}

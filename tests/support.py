@@ -14,7 +14,7 @@ import torch
 
 import prepare_caseops_data
 import train_gpt as tg
-from golf.prepare.dataset import CONTEST_DATASET, shard_header
+from golf.preparing.dataset import CONTEST_DATASET, shard_header
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = ROOT / "train_gpt.py"

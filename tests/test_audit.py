@@ -21,8 +21,9 @@ from proof_support import (
 from support import ROOT, write_shard
 
 import train_gpt as tg
-from golf import audit, contest, probes
-from golf.loaded import Subject
+from golf import contest
+from golf.proving import audit, probes
+from golf.proving.loaded import Subject
 from golf.runs import Run
 
 GAIN = "nats |= {name: -own - gain for name, gain in gains.items()}"

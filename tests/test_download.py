@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support import ROOT, Run, checked_job, launch, prepare, story_documents, write_jsonl
 
-from golf.prepare.dataset import CONTEST_DATASET, shard_header
+from golf.preparing.dataset import CONTEST_DATASET, shard_header
 
 CASEOPS = "romeerp/parameter-golf-caseops-v1"
 TOKENIZER = "fineweb_8192_bpe_lossless_caps_caseops_v1_reserved.model"

@@ -9,8 +9,8 @@ import torch
 from support import GOLDEN, cpu_runtime, packed_row, settings_for, split_of, trainer_with
 
 import train_gpt as tg
-from golf.prepare import caseops
-from golf.prepare.tokenizer import Tokenizer
+from golf.preparing import caseops
+from golf.preparing.tokenizer import Tokenizer
 
 MODEL, OPTIMIZER, TTT = (np.load(GOLDEN / f"{name}.npz") for name in ("model", "optimizer", "ttt"))
 CASES = json.loads((GOLDEN / "caseops.json").read_text(encoding="utf-8"))["cases"]

@@ -13,7 +13,8 @@ from scipy import stats
 from support import ROOT, SCRIPT
 
 import train_gpt as tg
-from golf import cli, compare, plot
+from golf import cli
+from golf.reporting import compare, plot
 from golf.runs import Run
 
 FORMAT1 = ROOT / "tests" / "format1"

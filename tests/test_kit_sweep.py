@@ -11,7 +11,8 @@ import torch
 from support import CPU, Run, run_here, write_shard
 
 import train_gpt as tg
-from golf import cli, reuse, sweep
+from golf import cli
+from golf.running import reuse, sweep
 
 QUICK = {"ITERATIONS": 2, "NUM_LAYERS": 2, "NUM_LOOPS": 0, "TTT_ENABLED": 0, "MIXER_ENABLED": 0, "VAL_TOKENS": 256}
 QUICK |= {"NGRAM_TILT_ENABLED": 0}

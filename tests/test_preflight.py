@@ -9,7 +9,7 @@ from support import CPU, as_environ, cpu_runtime, random_model, run_here, settin
 
 import train_gpt as tg
 from golf import cli
-from golf.preflight import forecast, rehearsal
+from golf.running.preflight import forecast, rehearsal
 
 SMALL = {"NUM_LAYERS": 2, "LOOP_START": 0, "LOOP_END": 0, "NUM_LOOPS": 1, "ITERATIONS": 3, "MICRO_BATCHES": 2}
 NO_SCORERS = {"MIXER_ENABLED": 0, "NGRAM_TILT_ENABLED": 0}

@@ -16,9 +16,9 @@ from support import ROOT, checked_job, prepare, story_documents, write_jsonl
 
 import prepare_caseops_data
 import train_gpt as tg
-from golf.prepare import DataError, caseops, documents
-from golf.prepare.dataset import replacing
-from golf.prepare.tokenizer import Tokenizer, train_tokenizer
+from golf.preparing import DataError, caseops, documents
+from golf.preparing.dataset import replacing
+from golf.preparing.tokenizer import Tokenizer, train_tokenizer
 
 TEXTS = story_documents(30)
 CLEAN = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS)

@@ -23,7 +23,8 @@ from proof_support import (
 from support import ROOT
 
 import train_gpt as tg
-from golf import cli, coded, prove, stepwise
+from golf import cli
+from golf.proving import coded, prove, stepwise
 from golf.tables import Verdict
 
 MODES = {

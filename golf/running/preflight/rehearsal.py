@@ -18,9 +18,15 @@ import torch
 import torch.distributed as dist
 
 import train_gpt as tg
-from golf.preflight import timings
-from golf.preflight.forecast import EvalForecast, EvalRates, batch_shapes, forecast_evaluation, forecast_training
-from golf.preflight.report import Report
+from golf.running.preflight import timings
+from golf.running.preflight.forecast import (
+    EvalForecast,
+    EvalRates,
+    batch_shapes,
+    forecast_evaluation,
+    forecast_training,
+)
+from golf.running.preflight.report import Report
 
 EVAL_LIMIT = 0.9 * tg.CONTEST_SECONDS  # the rest is for the forecast's error
 TEXT_TOKENS = 1 << 24  # more than the scorers get through in their timing

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 import train_gpt as tg
-from golf.loaded import Entry, Nats
-from golf.stepwise import walk
+from golf.proving.loaded import Entry, Nats
+from golf.proving.stepwise import walk
 
 MAGIC, FORMAT = b"GPRF", 1
 HEAD = struct.Struct("<4sI32s")  # magic, format, SHA-256 of all that follows

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 
-from golf.prepare import DataError
-from golf.prepare.dataset import ShardWriter
-from golf.prepare.tokenizer import Encoded, Tokenizer
+from golf.preparing import DataError
+from golf.preparing.dataset import ShardWriter
+from golf.preparing.tokenizer import Encoded, Tokenizer
 
 BATCH_CHARACTERS = 250_000
 worker_tokenizer: Tokenizer  # set in each worker process

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import torch
 
@@ -20,6 +21,12 @@ def process_count(args: argparse.Namespace) -> int:
     if args.nproc is not None and args.nproc < 1:
         raise tg.UserError(f"--nproc {args.nproc} is not valid. Use 1 or more.")
     return args.nproc or torch.cuda.device_count() or 1
+
+
+def with_this_golf() -> dict[str, str]:
+    """The variable with which a child process imports this copy of golf and train_gpt, installed or not."""
+    folders = [str(Path(__file__).resolve().parents[2]), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 def launch(arguments: Sequence[str], variables: Mapping[str, str], processes: int) -> tuple[int, int | None]:

@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 import train_gpt as tg
-from golf import reuse
-from golf.launch import add_nproc_argument, launch, process_count
+from golf.running import reuse
+from golf.running.launch import add_nproc_argument, launch, process_count
 from golf.runs import Run
 from golf.tables import spread, text_table
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import huggingface_hub
 
-from golf.prepare import DataError, official
-from golf.prepare.dataset import CONTEST_DATASET, file_sha256, replacing, shard_tokens, write_manifest
-from golf.prepare.tokenizer import Tokenizer
+from golf.preparing import DataError, official
+from golf.preparing.dataset import CONTEST_DATASET, file_sha256, replacing, shard_tokens, write_manifest
+from golf.preparing.tokenizer import Tokenizer
 
 
 class Hosted(NamedTuple):

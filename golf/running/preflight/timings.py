@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import train_gpt as tg
-from golf.preflight.forecast import StepShape, TrainingStage, step_flops, training_stages
+from golf.running.preflight.forecast import StepShape, TrainingStage, step_flops, training_stages
 
 # The most seconds that each timing takes, unless a single step is slower.
 TRAINING_SECONDS = 40

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import sentencepiece
 
-from golf.prepare import DataError, caseops
+from golf.preparing import DataError, caseops
 
 BOS = 1
 MAX_VOCAB_SIZE = 65536  # shards hold uint16

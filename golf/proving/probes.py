@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import train_gpt as tg
-from golf.loaded import LEAST_ACTION, Entry, Nats
-from golf.stepwise import walk
+from golf.proving.loaded import LEAST_ACTION, Entry, Nats
+from golf.proving.stepwise import walk
 
 MASS_LIMIT, LOSS_LIMIT = 1e-4, 2e-3  # on a sum of probabilities, and on one target's nats
 LUCK = 20  # nats. By Markov's inequality, a true distribution is this lucky once in e^20 tries

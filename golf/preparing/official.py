@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from golf.prepare.dataset import SHARD_HEADER_BYTES, file_sha256
-from golf.prepare.tokenizer import BOS
+from golf.preparing.dataset import SHARD_HEADER_BYTES, file_sha256
+from golf.preparing.tokenizer import BOS
 
 CUT_TARGETS = 47_851_520  # most entries cut the CaseOps split to this multiple of their context, and report its bytes
 HEAD_TOKENS = 1_040_298  # the known start of the sp1024 split

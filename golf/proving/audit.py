@@ -8,8 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 
 import train_gpt as tg
-from golf import contest, controls, probes
-from golf.loaded import Entry, Subject, add_run_arguments, positive
+from golf import contest
+from golf.proving import controls, probes
+from golf.proving.loaded import Entry, Subject, add_run_arguments, positive
 from golf.runs import AUDIT_FORMAT, Run
 from golf.tables import Verdict, verdict_table
 

@@ -13,8 +13,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from golf.prepare import DataError
-from golf.prepare.tokenizer import Tokenizer
+from golf.preparing import DataError
+from golf.preparing.tokenizer import Tokenizer
 
 # The contest's commands expect this name, so every prepared set gets it, whatever its text and tokenizer.
 CONTEST_DATASET = "fineweb10B_sp8192_lossless_caps_caseops_v1_reserved"

@@ -6,8 +6,8 @@ from pathlib import Path
 import sentencepiece
 
 import train_gpt as tg
-from golf.coded import Coded, decode
-from golf.loaded import Entry
+from golf.proving.coded import Coded, decode
+from golf.proving.loaded import Entry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

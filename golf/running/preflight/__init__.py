@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 import train_gpt as tg
-from golf.launch import add_nproc_argument, launch, process_count
-from golf.preflight.report import Report
+from golf.running.launch import add_nproc_argument, launch, process_count, with_this_golf
+from golf.running.preflight.report import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,11 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     processes = process_count(args)
     tg.requested_variables(os.environ)  # a misspelt setting need not wait for the ranks to start
-    this_golf = [str(Path(tg.__file__).resolve().parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "report.json")
-        arguments = ["-m", "golf.preflight.rehearsal", str(path)]
-        status, signal = launch(arguments, {"PYTHONPATH": os.pathsep.join(this_golf)}, processes)
+        arguments = ["-m", "golf.running.preflight.rehearsal", str(path)]
+        status, signal = launch(arguments, with_this_golf(), processes)
         if signal:
             return 128 + signal
         crash = f"A stage failed with status {status}, as the run would. If memory ran out, lower MEMORY_GB."

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import zstandard
 
-from golf.prepare import DataError
+from golf.preparing import DataError
 
 MAX_DOCUMENT_BYTES = 16_000_000  # several long books; the tokenizer needs about a hundred times this in memory
 MAX_LINE_CHARACTERS = 7 * MAX_DOCUMENT_BYTES  # JSON may spend six characters on a byte

@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 
 import train_gpt as tg
-from golf.coded import MAGIC, Coded, arithmetic, encode
-from golf.loaded import FLOAT32_TOLERANCE, LEAST_ACTION, Subject, add_run_arguments, positive
+from golf.proving.coded import MAGIC, Coded, arithmetic, encode
+from golf.proving.loaded import FLOAT32_TOLERANCE, LEAST_ACTION, Subject, add_run_arguments, positive
+from golf.running.launch import with_this_golf
 from golf.tables import Verdict, verdict_table
 
 SPARE_BITS_A_TOKEN, SPARE_BITS = 0.02, 64  # for the coder's rounded tables, and for closing its last words
@@ -33,9 +34,8 @@ def decoded_apart(subject: Subject, coded_file: Path, tokens: np.ndarray) -> Ver
         given |= {"tokenizer.model": Path(subject.tokenizer_path)} if subject.tokenizer_path else {}
         for name, path in (given | {"proof.bin": coded_file}).items():
             shutil.copyfile(path, Path(folder, name))
-        this_golf = [str(Path(__file__).resolve().parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         command = [sys.executable, "-m", "golf", "decode", "proof.bin", "--out", "tokens"]
-        environ = os.environ | {"PYTHONPATH": os.pathsep.join(this_golf)}
+        environ = os.environ | with_this_golf()
         if status := subprocess.run(command, cwd=folder, env=environ, stdout=subprocess.DEVNULL).returncode:
             return Verdict("decoded", False, f"the decoder ended with status {status}")
         same = np.array_equal(np.fromfile(Path(folder, "tokens"), "<u2"), tokens)

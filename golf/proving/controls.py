@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 import train_gpt as tg
-from golf import probes
-from golf.loaded import Nats, Subject
+from golf.proving import probes
+from golf.proving.loaded import Nats, Subject
 from golf.tables import text_table
 
 TOKENS_A_BUCKET = 2  # by the end of the text, as in the entry's tables

@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import train_gpt as tg
-from golf.loaded import Entry, Nats
+from golf.proving.loaded import Entry, Nats
 
 
 class KeptAttention:

@@ -1,0 +1,1 @@
+"""Showing that a score is real: the proof and the audit."""

@@ -1,0 +1,1 @@
+"""From finished runs to comparisons, records and plots."""

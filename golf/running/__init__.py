@@ -1,0 +1,1 @@
+"""Launching runs: the preflight and sweeps."""
