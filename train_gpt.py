@@ -1,24 +1,45 @@
 """A Parameter Golf entry: train, quantise, pack and score a language model in one run.
 
-Contents, in the order of the pipeline:
-     1. Settings       every environment variable, declared once
-     2. Runtime        ranks, device, kernels, clocks, log
-     3. Data           shards, the validation split, packed training rows
-     4. Model          the one forward pass
-     5. Optimizer      sharded Muon and AdamW, with the weight average
-     6. Training       the schedule, the step, calibration
-     7. Quantisation   GPTQ on a uniform grid or on a trellis, and the search that fills the cap
-     8. Artifact       the checkpoint and the entropy-coded model, written and checked
-     9. Counted code   this script, packed
-    10. Scorers        count tables, tilt and Hedge, the n-gram cache, PPM, the learnt mixer
-    11. Evaluation     the one scoring loop, with per-document test-time training (TTT)
-    12. Fast paths     attention kernels, two Triton kernels, and their check against the plain twins
-    13. Main
+The contest asks for the fewest bits per byte (BPB) on FineWeb's validation split, with 600 s of training on 8 H100s,
+600 s of evaluation, and 16,000,000 bytes for this script plus the model. A score is valid only if every distribution
+sums to 1 and is fixed before its target is seen. Learning from text that has already been scored is allowed.
+
+Part I, the method. The defaults of its settings are the contest run: the preset `record` changes none of them.
+     1. Settings           every environment variable, declared once
+     2. The pipeline       train, export, evaluate
+     3. Model              the one forward pass
+     4. Optimizer          sharded Muon and AdamW, with the weight average
+     5. Training           rows of packed documents, the schedule, calibration
+     6. Quantisation       GPTQ on a uniform grid or on a trellis, and the search that fills the cap
+     7. Artifact           entropy coding
+     8. Evaluation         BPB, test-time training, and the scoring loop in batches and token by token
+     9. Scorers            count tables, Hedge, the tilt, the mixer
+Part II, the harness. It reads and checks files, and fits the work to the machine: how long calibration is given, which
+kernels run, and which rank scores which documents when. Two scorers that are off by default are in golf/scorers/.
+    10. Parsing settings   11. Runtime   12. Checks of the data   13. Checks of stored files
+    14. Fast paths         15. The packer   16. Planning, resuming and results
+
+Glossary:
+    rank         one process, with one GPU. Rank 0 writes the files and runs the scorers
+    BOS          the token that starts a document. As a target it ends the document before it
+    target       a token to predict. Target i of a text is its token i + 1, and position i is where it is predicted
+    stream       all the validation tokens, in order
+    segment      a document, or a piece of a long one. Attention stays inside it
+    visit        one run of one layer. Looped layers are visited several times in a forward pass
+    checkpoint   the averaged weights and their Hessians: all that the training clock produced
+    artifact     the quantised, entropy-coded model, whose bytes are counted
+    code         a quantised weight: the integer that is multiplied by its step size. This file is "the script"
+    TTT          test-time training: adapting to a document while it is scored
+    chunk        the targets of a document that are scored between two TTT updates
+    window       the tokens that the model reads to score a chunk
+    scorer       turns the model's distribution into a better one, using the text so far
+    reference    the plain PyTorch form of a fast kernel
+    #N           pull request N of openai/parameter-golf. The model is that of #2050
 
 Shapes:
     B  rows in a batch    T  tokens in a row    D  model width    V  vocabulary
     H  query heads        G  key/value heads    E  head size      N  targets in a split
-Matrices are [outputs, inputs]. Losses are in nats. Target i of a split is its token i + 1.
+Matrices are [outputs, inputs], and X' is the transpose of X. Losses are in nats. Papers are named beside their methods.
 """
 
 from __future__ import annotations
@@ -35,6 +56,7 @@ import functools
 import gc
 import hashlib
 import importlib
+import importlib.util
 import io
 import itertools
 import json
@@ -53,7 +75,7 @@ import symtable
 import sys
 import time
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,33 +95,20 @@ from tqdm import tqdm
 if TYPE_CHECKING:
     import triton.language as tl
 
-Value = TypeVar("Value")
-
 BOS = 1
 CONTEST_SECONDS = 600  # for training, and again for evaluation
 MAX_CONTEXT = 32768  # rows of the rotary table
-CGROUPS = Path("/sys/fs/cgroup")
 
 
-class RunError(Exception):
-    """The run cannot go on, for a reason that one message explains."""
-
-    status = 1
-
-
-class UserError(RunError):
-    """A mistake in the settings or the files. The message names the cause and the fix."""
-
-    status = 2
+def jit(**options: Any) -> Callable[[Any], Any]:
+    """Compile a loop with numba. NUMBA_CACHE_DIR keeps the result, except for the packed script, which is no file."""
+    cache = "NUMBA_CACHE_DIR" in os.environ and os.path.isfile(jit.__code__.co_filename)
+    return numba.njit(nogil=True, cache=cache, **options)
 
 
-class DoesNotFit(UserError):
-    """The settings are sound, but ask for more time, memory, disk or bytes than there are."""
-
-
-class Interrupted(RunError):
-    """Something outside stopped the run, and the same command will continue it."""
-
+# ######################################################################################################################
+# PART I: THE METHOD
+# ######################################################################################################################
 
 # ======================================================================================================================
 # 1. Settings
@@ -175,7 +184,7 @@ class ModelSettings:
 
     @property
     def value_layers(self) -> list[int]:
-        return [int(layer) for layer in self.ve_layers.split(",") if self.ve_dim]
+        return [int(layer) for layer in self.ve_layers.split(",")] if self.ve_dim else []
 
     @property
     def head_dim(self) -> int:
@@ -190,10 +199,11 @@ class ModelSettings:
         return int(self.mlp_mult * self.model_dim)
 
     def visits(self, looped: bool) -> tuple[int, ...]:
-        """The layers in the order in which they run."""
+        """The layers in the order in which they run: by default 0 1 2 3 4 5, 3 4 5, 3 4 5, 6 7 8 9 10 when looped."""
         layers = tuple(range(self.num_layers))
-        again = layers[self.loop_start : self.loop_end + 1] * (self.num_loops if looped else 0)
-        return layers[: self.loop_end + 1] + again + layers[self.loop_end + 1 :]
+        loop = layers[self.loop_start : self.loop_end + 1]
+        extra_rounds = self.num_loops if looped else 0
+        return layers[: self.loop_end + 1] + loop * extra_rounds + layers[self.loop_end + 1 :]
 
 
 @dataclass(frozen=True)
@@ -231,13 +241,18 @@ class TrainSettings:
     gptq_reserve_seconds: float = setting(0.5, "Least time kept for calibration; more is kept if it measures slower")
 
     @property
-    def cuts(self) -> list[tuple[int, float]]:
-        """Where documents are cut, and until what progress."""
+    def seq_len_stages(self) -> list[tuple[int, float]]:
+        """The longest segment in each stage of training, and the progress at which the stage ends."""
         stages = re.findall(r"(\d+)@([\d.]+)", self.train_seq_schedule)
-        return [*((int(tokens), float(until)) for tokens, until in stages), (self.train_seq_len, math.inf)]
+        earlier = [(int(tokens), float(until)) for tokens, until in stages]
+        return [*earlier, (self.train_seq_len, math.inf)]
 
-    def cut_at(self, progress: float) -> int:
-        return next(tokens for tokens, until in self.cuts if progress < until)
+    def seq_len_at(self, progress: float) -> int:
+        return next(tokens for tokens, until in self.seq_len_stages if progress < until)
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        return self.train_batch_tokens // self.micro_batches
 
 
 @dataclass(frozen=True)
@@ -245,7 +260,7 @@ class ExportSettings:
     quantizer: str = setting(
         "trellis", "trellis fills the cap; giving bits, sigmas or LQER implies int6", choices=("trellis", "int6")
     )
-    compressor: str = setting("ans", "Packs the codes: an entropy coder, or zstd at level 22", choices=("ans", "zstd"))
+    compressor: str = setting("ans", "Packs the codes: an entropy coder, or for int6, zstd", choices=("ans", "zstd"))
     matrix_bits: int = setting(6, "Bits of a layer matrix's codes", low=2, high=8)
     embed_bits: int = setting(7, "Bits of the embedding's codes", low=2, high=8)
     attn_clip_sigmas: float = setting(13.0, "Range of an attention row's codes, in deviations", low=0.1)
@@ -259,12 +274,27 @@ class ExportSettings:
     lqer_asym_group: int = setting(64, "Values of the right factor that share a step", low=1)
 
 
+class ScorerKind(NamedTuple):
+    class_name: str
+    names: tuple[str, ...]  # of the scores that it gives
+    switch: str  # the setting that turns it on
+    file: str = ""  # in golf/scorers/, if the class is not in this script. It is spliced in, and counted, when it is on
+
+
+# The one table of scorers. "control", the model's own score, is always totalled too.
+SCORERS = (
+    ScorerKind("Tilt", ("tilt", "hedge"), "ngram_tilt_enabled"),
+    ScorerKind("NgramCache", ("cache",), "ngram_cache", file="cache.py"),
+    ScorerKind("PPM", ("ppm",), "ppm_enabled", file="ppm.py"),
+    ScorerKind("Mixer", ("mixer",), "mixer_enabled"),
+)
+SCORER_SWITCHES = {name: kind.switch for kind in SCORERS for name in kind.names}
+
+
 @dataclass(frozen=True)
 class ScoreSettings:
     scorer: str = setting(
-        "auto",
-        "Headline scorer; auto is the last one enabled",
-        choices=("auto", "control", "tilt", "hedge", "cache", "ppm", "mixer"),
+        "auto", "Headline scorer; auto is the last one enabled", choices=("auto", "control", *SCORER_SWITCHES)
     )
     eval_seq_len: int = setting(2560, "Without TTT, documents are cut every N tokens", low=1, high=MAX_CONTEXT)
     eval_stride: int = setting(0, "Without TTT, slide the window by N tokens instead of cutting; 0 is off")
@@ -283,8 +313,8 @@ class ScoreSettings:
     ttt_q_lora: bool = setting(False, "Adapt the queries")
     ttt_k_lora: bool = setting(True, "Adapt the keys")
     ttt_v_lora: bool = setting(False, "Adapt the values")
-    ttt_o_lora: bool = setting(True, "Adapt the attention output")
-    ttt_mlp_lora: bool = setting(True, "Adapt the MLP output")
+    ttt_o_lora: bool = setting(True, "Add an adapter from the attention's input to its output")
+    ttt_mlp_lora: bool = setting(True, "Add an adapter from the MLP's input to its output")
     phased_ttt_prefix_docs: int = setting(0, "With TTT, all weights also learn from the first N documents; 0 is off")
     phased_ttt_num_phases: int = setting(3, "Those documents are scored in N parts, with SGD after each", 1, 1000)
     ttt_warm_start_a: bool = setting(False, "After a phase, documents start from the A that its last one ended with")
@@ -306,7 +336,7 @@ class ScoreSettings:
     ngram_ent_base: float = setting(0.05, "The cache's weight at low entropy")
     ngram_ent_range: float = setting(0.55, "What high entropy adds to it")
     ngram_learnt_weight: bool = setting(True, "Learn how much of that weight to use, down to none")
-    hedge_enabled: bool = setting(False, "Mix the cache's result with the model again, by Hedge")
+    hedge_enabled: bool = setting(False, "Mix the cache's result with the model again; not the switch of scorer hedge")
     hedge_beta: float = setting(2.0, "Rate of that Hedge")
     ppm_enabled: bool = setting(False, "Also total the scorer ppm")
     ppm_order: int = setting(5, "Bytes in PPM's longest context", high=8)
@@ -321,42 +351,30 @@ class ScoreSettings:
     )
 
     @property
-    def scorers(self) -> tuple[str, ...]:
-        return ("control", *(name for name, switch in SCORER_SWITCHES.items() if getattr(self, switch)))
+    def scorer_kinds(self) -> list[ScorerKind]:
+        return [kind for kind in SCORERS if getattr(self, kind.switch)]
 
     @property
-    def headlines(self) -> tuple[str, ...]:
+    def scorers(self) -> tuple[str, ...]:
+        return ("control", *(name for kind in self.scorer_kinds for name in kind.names))
+
+    @property
+    def possible_headlines(self) -> tuple[str, ...]:
         return tuple(name for name in self.scorers if not (name == "ppm" and self.ppm_subset_tokens))
 
     @property
     def headline(self) -> str:
-        return self.headlines[-1] if self.scorer == "auto" else self.scorer
+        return self.possible_headlines[-1] if self.scorer == "auto" else self.scorer
 
     @property
-    def switches_off(self) -> list[str]:
-        """What would turn off each scorer that is on, for messages."""
-        return list(dict.fromkeys(f"{SCORER_SWITCHES[name].upper()}=0" for name in self.scorers[1:]))
-
-    @property
-    def ttt_caches(self) -> bool:
+    def ttt_uses_kv_cache(self) -> bool:
+        """By default it does not: the whole window is run again for each chunk, with the newest adapters."""
         return self.ttt_enabled and self.ttt_recompute + self.ttt_chunk_size < self.ttt_eval_seq_len
 
-    @property
-    def reads_spellings(self) -> bool:
-        return self.ppm_enabled or (self.ngram_tilt_enabled and bool(self.within_boost or self.word_boost))
-
     def plain(self) -> ScoreSettings:
-        switches: dict[str, Any] = dict.fromkeys(SCORER_SWITCHES.values(), False)
+        """Without TTT, a sliding window or scorers."""
+        switches: dict[str, Any] = {kind.switch: False for kind in SCORERS}
         return dataclasses.replace(self, scorer="auto", ttt_enabled=False, eval_stride=0, **switches)
-
-
-SCORER_SWITCHES = {
-    "tilt": "ngram_tilt_enabled",
-    "hedge": "ngram_tilt_enabled",
-    "cache": "ngram_cache",
-    "ppm": "ppm_enabled",
-    "mixer": "mixer_enabled",
-}
 
 
 @dataclass(frozen=True)
@@ -376,6 +394,3044 @@ class Settings:
         """What a checkpoint or an artifact carries: enough to repeat its score, and nothing about this machine."""
         return {"SEED": self.run.seed, **self.variables("model", "train", "export", "score")}
 
+
+# ======================================================================================================================
+# 2. The pipeline
+# ======================================================================================================================
+
+
+class Outcome(NamedTuple):
+    artifact: bytes
+    evaluation: Evaluation
+    prequant_bpb: float | None  # None if the run started from an artifact
+    train_seconds: float | None
+
+
+def run_pipeline(plan: RunPlan) -> Outcome:
+    """The whole run, on every rank. A run that was given a checkpoint or an artifact starts from there."""
+    settings = plan.settings
+    runtime = plan.runtime
+    artifact = plan.artifact
+    prequant_bpb = train_seconds = None
+
+    def validate(model: GPT, looped: bool) -> Score:
+        """For the log alone: off the clocks, and with no effect on the weights."""
+        return plain_score(model, looped, plan.split, settings, runtime)
+
+    if artifact is None:
+        # On the training clock: all that reads training text, which is the steps and then the calibration.
+        save = functools.partial(save_checkpoint, plan)
+        checkpoint = plan.checkpoint or train_model(settings, plan.dataset, runtime, validate, save)
+        train_seconds = checkpoint.train_seconds
+        runtime.release_memory()
+
+        metadata = dataclasses.replace(checkpoint.metadata, settings=settings.stored())
+        clock = Clock(runtime).start()
+        prequant = validate(load_model(metadata, checkpoint.weights, runtime), metadata.looped)
+        prequant_bpb = prequant.bpb
+        runtime.log(f"diagnostic pre-quantization {prequant} time:{clock.stop():.1f}s")
+
+        # On neither clock, and with no text: quantise into the bytes that the script leaves under the cap.
+        cap = settings.run.submission_size_cap
+        room = cap - len(plan.script.packed)
+        clock = Clock(runtime).start()
+        artifact = on_rank_zero(lambda: export_artifact(checkpoint, metadata, room, cap))
+        runtime.log(f"quantizer:{settings.export.quantizer} export_time:{clock.stop():.1f}s")
+    save_submission(plan, artifact, prequant_bpb)
+
+    # On the evaluation clock. Scoring gets the artifact's bytes, and nothing else of the training.
+    evaluation = evaluate_artifact(artifact, plan.dataset, settings, runtime)
+    return Outcome(artifact, evaluation, prequant_bpb, train_seconds)
+
+
+# ======================================================================================================================
+# 3. Model
+# ======================================================================================================================
+
+LAYER_MATRICES = ("query", "key", "value", "attn_out", "mlp_up", "mlp_down")
+NO_TARGET = -100  # at padding
+
+
+class AttentionLayout(NamedTuple):
+    """Which tokens attend to which. Without cu_seqlens, each row of the batch is one causal segment."""
+
+    positions: Tensor  # [B or 1, T], within the segment
+    cu_seqlens: Tensor | None = None  # int32 bounds of the segments that are packed into one row, padded with T
+    max_seqlen: int = 0  # no segment is longer
+    cached: int = 0  # the first so many tokens of each row are not run: a KVCache holds their keys and values
+
+
+class LoRA(NamedTuple):
+    """The low-rank adapters (Hu and others, 2021) of one visit. Each row of the batch, a document, has its own."""
+
+    factors: Mapping[str, tuple[Tensor, Tensor]]  # by matrix: A [B, rank, D] and B [B, outputs, rank]
+    scale: Tensor  # alpha / rank
+
+    def add(self, name: str, y: Tensor, x: Tensor, output_scale: Tensor | None = None) -> Tensor:
+        """y + scale * B A x, if there is an adapter where matrix `name` gives y. x is [B, T, D]."""
+        if name not in self.factors:
+            return y
+        a, b = self.factors[name]
+        change = ((x @ a.mT) * self.scale) @ b.mT
+        return y + (change if output_scale is None else change * output_scale.to(y.dtype))
+
+
+class KVCache:
+    """The keys and values [2, B, T, G, E] of one visit. Keys are kept unrotated, since windows slide."""
+
+    def __init__(self, earlier: Tensor | None) -> None:
+        self.earlier = earlier  # of the tokens that are not run
+        self.latest: Tensor | None = None  # of all tokens, once the visit has run
+
+    def extend(self, new: Tensor) -> Tensor:
+        keys_and_values = new if self.earlier is None else torch.cat([self.earlier, new], 2)
+        self.latest = keys_and_values.detach()
+        return keys_and_values
+
+
+class Calibration(NamedTuple):
+    """Measures one layer's Hessians for the quantiser."""
+
+    # Running sums. At a matrix's name: x x' of its inputs. At `name:output`: g g' of the gradients at its output.
+    hessians: Mapping[str, Tensor]
+
+    def measure(self, name: str, x: Tensor, y: Tensor, output_scale: Tensor | None = None) -> None:
+        """y is the matrix times x, times the output scale if there is one."""
+        if name in self.hessians:
+            add_second_moment(self.hessians[name], x)
+        total = self.hessians.get(f"{name}:output")
+        if total is not None:
+            y.register_hook(
+                lambda grad: add_second_moment(total, grad if output_scale is None else grad * output_scale)
+            )
+
+
+def add_second_moment(total: Tensor, x: Tensor) -> None:
+    rows = x.detach().flatten(0, -2).float()
+    total.addmm_(rows.T, rows)
+
+
+class LayerMatrices(NamedTuple):
+    """A layer's matrices as they are multiplied: joined, scaled, and cast to the activations' precision."""
+
+    joint: Tensor  # all that reads the attention's input: query, key, value and the head gates
+    attn_out: Tensor
+    mlp_up: Tensor
+    mlp_down: Tensor
+
+
+class Attachments(NamedTuple):
+    """What a visit gets besides its inputs. A training step attaches nothing."""
+
+    lora: LoRA | None = None
+    kv_cache: KVCache | None = None
+    calibration: Calibration | None = None
+    matrices: LayerMatrices | None = None  # made once, while the weights do not change
+
+
+NOTHING_ATTACHED = Attachments()
+
+
+class SharedInputs(NamedTuple):
+    """What every visit reads."""
+
+    x0: Tensor  # [B, T, D], the embedded tokens
+    rotary: Tensor  # [B or 1, T, 1, cosines then sines], of cached tokens too
+    layout: AttentionLayout
+    value_embeddings: Tensor | None  # [B, T, G * E]
+
+
+class MLPLane(NamedTuple):
+    """The last layers have two residuals, or lanes. Attention reads one and the MLP this one; both write to both."""
+
+    x: Tensor  # [B, T, D]
+    carry: Tensor  # [lane]: how much of itself each lane keeps
+    write: Tensor  # [attention or MLP, lane]
+
+
+def rms_norm(x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], eps=2**-23)
+
+
+def apply_rotary(x: Tensor, rotary: Tensor) -> Tensor:
+    """RoPE (Su and others, 2021) on the first channels of each head of x [B, T, heads, E]."""
+    cos, sin = rotary.chunk(2, -1)
+    half = cos.size(-1)
+    x1, x2, unrotated = x.split([half, half, x.size(-1) - 2 * half], -1)
+    return torch.cat([x1 * cos + x2 * sin, x2 * cos - x1 * sin, unrotated], -1)
+
+
+def activation(x: Tensor, config: ModelSettings) -> Tensor:
+    """A leaky form of the squared ReLU (So and others, 2021)."""
+    return F.leaky_relu(x, 0.5).square()
+
+
+def softcap(raw_logits: Tensor, cap: float) -> Tensor:
+    """cap * tanh(raw / cap), as in Gemma 2, through the sigmoid, which is quicker."""
+    return torch.sigmoid(raw_logits.float() * (2 / cap)) * (2 * cap) - cap
+
+
+def reference_attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) -> Tensor:
+    """Causal attention, one segment at a time. q is [B, T, H, E], and k and v are [B, T, G, E]."""
+    if layout.cu_seqlens is None:
+        return causal_attention(q, k, v)
+    if q.is_cpu and q.dtype != torch.float32:  # the CPU's bfloat16 kernel is built anew for each length
+        return reference_attention(q.float(), k.float(), v.float(), layout).to(q.dtype)
+    lengths = layout.cu_seqlens.unique_consecutive().diff().tolist()
+    segments = zip(q.split(lengths, 1), k.split(lengths, 1), v.split(lengths, 1), strict=True)
+    return torch.cat([causal_attention(*segment) for segment in segments], 1)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """If there are fewer queries than keys, they are those of the last tokens."""
+    queries = q.size(1)
+    keys = k.size(1)
+    mask = None
+    if queries < keys:
+        positions = torch.arange(keys, device=q.device)  # tril would fix the cache's length in a compiled graph
+        mask = positions <= positions[keys - queries :, None]
+    if q.dtype == torch.float32 or mask is not None:
+        # With grouped heads, a GPU would fall back to the kernel that keeps T x T scores.
+        group_size = q.size(2) // k.size(2)
+        k = k.repeat_interleave(group_size, 2)
+        v = v.repeat_interleave(group_size, 2)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True).transpose(1, 2)
+
+
+def reference_mlp(x: Tensor, up: Tensor, down: Tensor, config: ModelSettings) -> Tensor:
+    return F.linear(activation(F.linear(x, up), config), down)
+
+
+def reference_loss(raw_logits: Tensor, targets: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+    """The cross-entropy [T] of softcap(raw_logits [T, V]), and its gradient by raw_logits. Padding gets 0."""
+    logits = softcap(raw_logits, cap)
+    real = targets[:, None] != NO_TARGET
+    peak = softcap(raw_logits.amax(1, True), cap)
+    is_target = torch.arange(raw_logits.size(1), device=raw_logits.device) == targets[:, None]
+    odds = (logits - peak).exp()
+    total = odds.sum(1, True)
+    target_logits = softcap(raw_logits.gather(1, targets[:, None] * real), cap)
+    losses = total.log() + peak - target_logits
+    # (softmax - one-hot), times the softcap's slope, 1 - tanh^2.
+    grad = (odds * (real / total) - is_target.float()) * (1 - (logits * (1 / cap)).square())
+    return (losses * real)[:, 0], grad.to(raw_logits.dtype)
+
+
+class Kernels(NamedTuple):
+    """The parts of the model that have a faster form on a GPU. One is used only if it agrees with its reference."""
+
+    attention: Callable[[Tensor, Tensor, Tensor, AttentionLayout], Tensor] = reference_attention
+    mlp: Callable[[Tensor, Tensor, Tensor, ModelSettings], Tensor] = reference_mlp
+    loss: Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]] = reference_loss
+
+
+class HeadLoss(torch.autograd.Function):
+    """The summed loss of state [T, D]. Its gradients are taken at once, so no [T, V] tensor outlives the call."""
+
+    @staticmethod
+    def forward(ctx: Any, state: Tensor, weight: Tensor, targets: Tensor, cap: float, kernel: Any) -> Tensor:
+        losses, grad = kernel(state @ weight.T, targets, cap)
+        ctx.save_for_backward(grad @ weight, grad.T @ state)
+        return losses.sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        state_grad, weight_grad = ctx.saved_tensors
+        return state_grad * upstream, weight_grad * upstream, None, None, None
+
+
+def filled(value: float, *shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.full(shape, float(value)))
+
+
+class Layer(nn.Module):
+    """A pre-norm transformer block with grouped-query attention (Ainslie and others, 2023)."""
+
+    depth_scale: Tensor
+
+    def __init__(self, config: ModelSettings, index: int, kernels: Kernels) -> None:
+        super().__init__()
+        dim = config.model_dim
+        self.config = config
+        self.kernels = kernels
+        self.xsa = index >= config.num_layers - config.xsa_last_n
+        self.query = filled(0, dim, dim)
+        self.attn_out = filled(0, dim, dim)
+        self.key = filled(0, config.kv_dim, dim)
+        self.value = filled(0, config.kv_dim, dim)
+        self.mlp_up = filled(0, config.mlp_dim, dim)
+        self.mlp_down = filled(0, dim, config.mlp_dim)
+        self.attn_scale = filled(1, dim)  # of each channel of the sublayer's output
+        self.mlp_scale = filled(1, dim)
+        self.input_mix = nn.Parameter(torch.stack([torch.ones(dim), torch.zeros(dim)]))  # of the residual and x0
+        self.query_gain = filled(config.qk_gain_init, config.num_heads)
+        if config.sparse_attn_gate_enabled:
+            self.head_gate = filled(0, config.num_heads, config.gate_window)
+        if config.gated_attention:
+            self.dense_gate = filled(0, config.num_heads, dim)
+            self.dense_gate_bias = filled(4, config.num_heads)
+        self.value_scale = filled(1, 1) if index in config.value_layers else None
+        # A tensor, not a number, so that layers can share one compiled graph.
+        depth_scale = (index + 1) ** -0.5 if config.ln_scale else 1.0
+        self.register_buffer("depth_scale", torch.tensor(depth_scale), persistent=False)
+
+    def matrices(self, dtype: torch.dtype) -> LayerMatrices:
+        config = self.config
+        joint: list[Tensor] = [self.query, self.key, self.value]
+        if config.sparse_attn_gate_enabled:
+            unread_channels = config.model_dim - config.gate_window
+            joint.append(F.pad(config.sparse_attn_gate_scale * self.head_gate, (0, unread_channels)))
+        if config.gated_attention:
+            joint.append(self.dense_gate)
+        # An output scale goes on its matrix, which is far smaller than the output.
+        return LayerMatrices(
+            joint=torch.cat(joint).to(dtype),
+            attn_out=(self.attn_scale[:, None] * self.attn_out).to(dtype),
+            mlp_up=self.mlp_up.to(dtype),
+            mlp_down=(self.mlp_scale[:, None] * self.mlp_down).to(dtype),
+        )
+
+    def forward(
+        self, x: Tensor, lane: MLPLane | None, shared: SharedInputs, attached: Attachments
+    ) -> tuple[Tensor, Tensor | None]:
+        """The next residual [B, T, D], and the MLP's own if there are two lanes."""
+        matrices = self.matrices(x.dtype) if attached.matrices is None else attached.matrices
+        mix = self.input_mix.to(x.dtype)
+        mixed = mix[0] * x + mix[1] * shared.x0
+        attention = self.attention(rms_norm(mixed) * self.depth_scale, matrices, shared, attached)
+        if lane is None:
+            x = mixed + attention
+            return x + self.mlp(rms_norm(x) * self.depth_scale, matrices, attached), None
+        mlp = self.mlp(rms_norm(lane.x) * self.depth_scale, matrices, attached)
+        return (
+            lane.carry[0] * x + lane.write[0, 0] * attention + lane.write[1, 0] * mlp,
+            lane.carry[1] * lane.x + lane.write[0, 1] * attention + lane.write[1, 1] * mlp,
+        )
+
+    def project(self, x: Tensor, matrices: LayerMatrices, attached: Attachments) -> list[Tensor]:
+        """Queries, keys and values, and then the logits [B, T, H] of each kind of head gate: one product."""
+        config = self.config
+        gate_widths = [config.num_heads] * (config.sparse_attn_gate_enabled + config.gated_attention)
+        widths = [config.model_dim, config.kv_dim, config.kv_dim, *gate_widths]
+        parts = list(F.linear(x, matrices.joint).split(widths, -1))
+        for index, name in enumerate(("query", "key", "value")):
+            if attached.calibration is not None:
+                attached.calibration.measure(name, x, parts[index])
+            if attached.lora is not None:
+                parts[index] = attached.lora.add(name, parts[index], x)
+        if config.gated_attention:
+            parts[-1] = parts[-1] + self.dense_gate_bias.to(x.dtype)
+        return parts
+
+    def attention(self, x: Tensor, matrices: LayerMatrices, shared: SharedInputs, attached: Attachments) -> Tensor:
+        q, k, v, *gates = self.project(x, matrices, attached)
+        if self.value_scale is not None and shared.value_embeddings is not None:
+            v = v + self.value_scale.to(x.dtype) * shared.value_embeddings
+        q, k, v = (part.unflatten(-1, (-1, self.config.head_dim)) for part in (q, k, v))
+
+        # Queries and keys are normed for each head (Henry and others, 2020), so a gain sets the softmax's sharpness.
+        keys = rms_norm(k)
+        values = v
+        if attached.kv_cache is not None:
+            keys, values = attached.kv_cache.extend(torch.stack([keys, values]))
+        q = apply_rotary(rms_norm(q), shared.rotary[:, -q.size(1) :]) * self.query_gain.to(x.dtype)[:, None]
+        heads = self.kernels.attention(q, apply_rotary(keys, shared.rotary), values, shared.layout)
+
+        if self.xsa:
+            # Exclusive self attention (XSA; Zhai, 2026): y - (y . u) u, with u the direction of the token's own value.
+            # The residual already holds the token itself, so the heads bring only what is new.
+            grouped = heads.unflatten(2, (self.config.num_kv_heads, -1))  # [B, T, G, H / G, E]
+            direction = F.normalize(v, dim=-1).unsqueeze(3)
+            heads = (grouped - (grouped * direction).sum(-1, keepdim=True) * direction).flatten(2, 3)
+        for gate in gates:
+            heads = heads * torch.sigmoid(gate)[..., None]
+
+        heads = heads.flatten(2)
+        y = F.linear(heads, matrices.attn_out)
+        if attached.calibration is not None:
+            attached.calibration.measure("attn_out", heads, y, self.attn_scale)
+        if attached.lora is not None:
+            # This adapter reads the sublayer's input, not the heads: it is a bypass around the attention.
+            y = attached.lora.add("attn_out", y, x, self.attn_scale)
+        return y
+
+    def mlp(self, x: Tensor, matrices: LayerMatrices, attached: Attachments) -> Tensor:
+        if attached.calibration is not None:  # it needs the hidden units, which a fused kernel does not show
+            up = F.linear(x, matrices.mlp_up)
+            attached.calibration.measure("mlp_up", x, up)
+            hidden = activation(up, self.config)
+            y = F.linear(hidden, matrices.mlp_down)
+            attached.calibration.measure("mlp_down", hidden, y, self.mlp_scale)
+            return y
+        y = self.kernels.mlp(x, matrices.mlp_up, matrices.mlp_down, self.config)
+        if attached.lora is not None:
+            # This one too reads the sublayer's input, not the hidden units: it is a bypass around the MLP.
+            y = attached.lora.add("mlp_down", y, x, self.mlp_scale)
+        return y
+
+
+class GPT(nn.Module):
+    """Float32 weights, cast to `dtype` as they are used. The embedding is also the output matrix."""
+
+    rotary: Tensor
+
+    def __init__(self, config: ModelSettings, dtype: torch.dtype, kernels: Kernels) -> None:
+        super().__init__()
+        self.config = config
+        self.dtype = dtype
+        self.kernels = kernels
+        self.embedding = filled(0, config.vocab_size, config.model_dim)
+        self.layers = nn.ModuleList(Layer(config, index, kernels) for index in range(config.num_layers))
+        skips = len(config.visits(looped=True)) // 2
+        self.skip_scale = filled(1, skips, config.model_dim)
+        self.skip_gate = filled(0, skips, config.model_dim)
+        if config.smear_gate_enabled:
+            self.smear_gate = filled(0, config.gate_window)
+            self.smear_strength = filled(0, 1)
+        if config.parallel_start_layer:
+            self.lane_carry = filled(1.1, config.num_layers, 2)
+            self.lane_write = filled(1, config.num_layers, 2, 2)
+        if config.value_layers:
+            self.value_table = filled(0, config.vocab_size, config.ve_dim)
+            self.value_strength = filled(0.1, 1)
+            self.value_projection = filled(0, config.kv_dim, config.ve_dim)
+        frequencies = config.rope_base ** (-torch.arange(0, config.rope_dims, 2).double() / config.rope_dims)
+        angles = torch.outer(torch.arange(MAX_CONTEXT).double(), frequencies)
+        self.register_buffer("rotary", torch.cat([angles.cos(), angles.sin()], -1).to(dtype), persistent=False)
+
+    def randomize(self, seed: int) -> GPT:
+        """The start of training. attn_out and mlp_down stay zero, so each sublayer starts by adding nothing."""
+        generator = torch.Generator().manual_seed(seed)
+        nn.init.normal_(self.embedding, std=0.005, generator=generator)
+        for layer in self.layers:
+            for name in ("query", "key", "value", "mlp_up"):
+                nn.init.orthogonal_(getattr(layer, name), generator=generator)
+        if self.config.value_layers:
+            nn.init.normal_(self.value_table, std=0.01, generator=generator)
+            nn.init.orthogonal_(self.value_projection, generator=generator)
+        return self
+
+    def forward(
+        self,
+        ids: Tensor,
+        layout: AttentionLayout,
+        visits: Sequence[int],
+        attachments: Sequence[Attachments] = (),
+        run_layer: Callable[..., tuple[Tensor, Tensor | None]] = Layer.forward,
+    ) -> Tensor:
+        """The final normed state [B, T, D]. `attachments` has an entry for each visit; `run_layer` may be compiled."""
+        x = self.embed(ids)[:, layout.cached :]
+        shared = SharedInputs(
+            x0=x,
+            rotary=self.rotary[layout.positions].unsqueeze(2),
+            layout=layout,
+            value_embeddings=self.embed_values(ids[:, layout.cached :]),
+        )
+        # U-Net skips, as in modded-nanogpt: the first half of the visits push their outputs, and later ones pop them.
+        pushes = len(visits) // 2
+        skips: list[Tensor] = []
+        mlp_x: Tensor | None = None  # the second lane
+        for visit, index in enumerate(visits):
+            if mlp_x is None and 0 < self.config.parallel_start_layer <= index:
+                mlp_x = x
+            if visit >= pushes and skips:
+                gate = torch.sigmoid(self.skip_gate[visit - pushes])
+                scale = self.skip_scale[visit - pushes]
+                x = gate.to(x.dtype) * x + ((1 - gate) * scale).to(x.dtype) * skips.pop()
+            lane = None if mlp_x is None else MLPLane(mlp_x, self.lane_carry[index], self.lane_write[index])
+            attached = attachments[visit] if attachments else NOTHING_ATTACHED
+            x, mlp_x = run_layer(self.layers[index], x, lane, shared, attached)
+            if visit < pushes:
+                skips.append(x)
+        return rms_norm(x if mlp_x is None else (x + mlp_x) / 2)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        x = F.embedding(ids, self.embedding).to(self.dtype)
+        if self.config.smear_gate_enabled:
+            # The smear, from modded-nanogpt: x[t] += strength * sigmoid(gate . x[t, :window]) * x[t - 1].
+            gate = torch.sigmoid((x[..., : self.config.gate_window] * self.smear_gate).sum(-1))
+            share = self.smear_strength * gate * (ids != BOS)  # nothing crosses from one document into the next
+            x = x + share.to(x.dtype)[..., None] * F.pad(x[:, :-1], (0, 0, 1, 0))
+        return rms_norm(x)
+
+    def embed_values(self, ids: Tensor) -> Tensor | None:
+        if not self.config.value_layers:
+            return None
+        projection = (self.value_strength * self.value_projection).to(self.dtype)
+        return F.linear(F.embedding(ids, self.value_table).to(self.dtype), projection)
+
+    def logits(self, state: Tensor, lora: LoRA | None = None) -> Tensor:
+        """The head, as scoring runs it."""
+        raw_logits = F.linear(state, self.embedding.to(state.dtype))
+        if lora is not None:
+            raw_logits = lora.add("embedding", raw_logits, state)
+        return softcap(raw_logits, self.config.logit_softcap)
+
+    def summed_loss(self, state: Tensor, targets: Tensor) -> Tensor:
+        """The same head and its cross-entropy, as training runs them. check_model compares the two."""
+        weight = self.embedding.to(state.dtype)
+        cap = self.config.logit_softcap
+        return HeadLoss.apply(state.flatten(0, 1), weight, targets.flatten(), cap, self.kernels.loss)
+
+
+def is_layer_matrix(name: str) -> bool:
+    return name.rpartition(".")[2] in LAYER_MATRICES
+
+
+def is_matrix(name: str) -> bool:
+    return name == "embedding" or is_layer_matrix(name)
+
+
+# ======================================================================================================================
+# 4. Optimizer
+# ======================================================================================================================
+
+# (a, b, c) for each Newton-Schulz step, from The Polar Express (Amsel and others, 2025).
+POLAR_EXPRESS = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Bring the singular values of each of a stack of matrices close to 1: X <- a X + (b S + c S^2) X, S = X X'."""
+    tall = matrices.size(-2) > matrices.size(-1)
+    x = matrices.mT if tall else matrices  # so that S is the smaller square
+    x = x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-7)
+    for a, b, c in POLAR_EXPRESS:
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, polynomial, x, beta=a)
+    return x.mT if tall else x
+
+
+class ScheduledValues(NamedTuple):
+    """What changes from step to step, as 0-d tensors so that nothing recompiles."""
+
+    lr_scale: Tensor
+    momentum: Tensor
+    step: Tensor
+    average_share: Tensor  # how much of the exported average this step's weights become
+
+
+class UpdateRule(NamedTuple):
+    muon: bool  # or else AdamW
+    lr: float
+    weight_decay: float
+    betas: tuple[float, float]  # AdamW's
+    dtype: torch.dtype  # of Muon's orthogonalisation
+
+
+def update_shard(
+    weights: Tensor, average: Tensor, grad: Tensor, moments: Sequence[Tensor], now: ScheduledValues, rule: UpdateRule
+) -> None:
+    if rule.muon:
+        # Muon (Jordan and others, 2024): Nesterov momentum, orthogonalised. Here its rows are first given length 1.
+        moments[0].mul_(now.momentum).add_(grad)
+        nesterov = F.normalize(grad + now.momentum * moments[0], dim=-1, eps=1e-7)
+        aspect_ratio = max(1, grad.size(-2) / grad.size(-1))
+        direction = orthogonalize(nesterov.to(rule.dtype)).float() * aspect_ratio**0.5
+    else:
+        beta1, beta2 = rule.betas
+        mean = moments[0].lerp_(grad, 1 - beta1) / (1 - beta1**now.step)
+        square = moments[1].lerp_(grad.square(), 1 - beta2) / (1 - beta2**now.step)
+        direction = mean / (square.sqrt() + 1e-8)
+    lr = rule.lr * now.lr_scale
+    weights.mul_(1 - lr * rule.weight_decay).sub_(lr * direction)
+    average.lerp_(weights, now.average_share)
+
+
+class ParameterBank:
+    """Parameters of one rule, moved into one tensor that is sharded over the ranks along its first axis."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter], rule: UpdateRule, runtime: Runtime) -> None:
+        self.rule = rule
+        unit = parameters[0].shape if rule.muon else torch.Size([8])  # Muon needs whole matrices; 8 keeps alignment
+        units = [math.ceil(parameter.numel() / unit.numel()) for parameter in parameters]
+        units_a_rank = math.ceil(sum(units) / runtime.world)
+        self.numel = sum(units) * unit.numel()  # without the padding that evens out the ranks
+        self.weights = torch.zeros(units_a_rank * runtime.world, *unit, device=runtime.device)
+        self.grads = torch.zeros_like(self.weights)
+        self.grad_of: dict[nn.Parameter, Tensor] = {}
+        for parameter, start in zip(parameters, itertools.accumulate(units, initial=0), strict=False):
+            weight = self.weights[start:].flatten()[: parameter.numel()].view_as(parameter)
+            parameter.data = weight.copy_(parameter.data)
+            self.grad_of[parameter] = self.grads[start:].flatten()[: parameter.numel()].view_as(parameter)
+        self.shard = self.weights.chunk(runtime.world)[runtime.rank].clone()
+        self.shard_average = self.shard.clone()
+        self.shard_grad = torch.zeros_like(self.shard)
+        self.moments = [torch.zeros_like(self.shard) for _ in range(1 if rule.muon else 2)]
+
+
+class Optimizer:
+    """Muon for the layers' matrices and AdamW for the rest. Each rank updates and averages only its shard."""
+
+    def __init__(self, model: GPT, train: TrainSettings, runtime: Runtime, compiled: bool) -> None:
+        self.train = train
+        self.runtime = runtime
+        self.steps = 0
+        self.swa_samples = 0
+        groups: dict[tuple[UpdateRule, torch.Size | None], list[nn.Parameter]] = {}
+        for name, parameter in model.named_parameters():
+            rule = self.rule_for(name)
+            groups.setdefault((rule, parameter.shape if rule.muon else None), []).append(parameter)
+        self.banks = [ParameterBank(parameters, rule, runtime) for (rule, _), parameters in groups.items()]
+        self.banks.sort(key=lambda bank: bank.numel)  # small ones arrive first, while the large ones travel
+        self.now = ScheduledValues(*(torch.zeros((), device=runtime.device) for _ in ScheduledValues._fields))
+        self.update = torch.compile(update_shard, dynamic=False, fullgraph=True) if compiled else update_shard
+
+    def rule_for(self, name: str) -> UpdateRule:
+        train = self.train
+        rule = functools.partial(UpdateRule, betas=(train.beta1, train.beta2), dtype=self.runtime.train_dtype)
+        if is_layer_matrix(name):
+            return rule(muon=True, lr=train.matrix_lr, weight_decay=train.muon_wd)
+        if name in ("embedding", "value_table"):
+            return rule(muon=False, lr=train.tied_embed_lr, weight_decay=train.embed_wd)
+        return rule(muon=False, lr=train.scalar_lr, weight_decay=train.adam_wd)
+
+    def take_micro_batch(self) -> Tensor:
+        """Clip the parameters' gradients and move them into the step's mean. Return their norm before clipping.
+
+        Each micro-batch is clipped on its own, as on #2050's eight GPUs, so any number of ranks takes the same step.
+        """
+        totals = []
+        grads = []
+        for bank in self.banks:
+            for parameter, total in bank.grad_of.items():
+                if parameter.grad is not None:
+                    totals.append(total)
+                    grads.append(parameter.grad)
+                    parameter.grad = None
+        norm = torch.stack(torch._foreach_norm(grads)).norm()
+        clip = ((self.train.grad_clip_norm or math.inf) / (norm + 1e-6)).clamp(max=1)
+        torch._foreach_mul_(grads, clip / self.train.micro_batches)
+        torch._foreach_add_(totals, grads)
+        return norm
+
+    def average_share(self, lr_scale: float) -> float:
+        if not self.train.swa_enabled:
+            # The EMA looks back over at most a ninth of the steps so far, or a short run would export its start.
+            return max(1 - self.train.ema_decay, 9 / (self.steps + 8))
+        # Stochastic weight averaging (Izmailov and others, 2018). Until its first sample it is the newest weights.
+        if lr_scale < 0.2 and self.steps % self.train.swa_every == 0:
+            self.swa_samples += 1
+            return 1 / self.swa_samples
+        return 0.0 if self.swa_samples else 1.0
+
+    def step(self, lr_scale: float, momentum: float) -> None:
+        """Reduce-scatter, update and all-gather each bank. One is updated while the others travel."""
+        self.steps += 1
+        self.now.lr_scale.fill_(lr_scale)
+        self.now.momentum.fill_(momentum)
+        self.now.step.fill_(self.steps)
+        self.now.average_share.fill_(self.average_share(lr_scale))
+        start = self.runtime.start_collective
+        arrivals = [start("reduce_scatter", bank.shard_grad, bank.grads) for bank in self.banks]
+        departures = []
+        for bank, wait in zip(self.banks, arrivals, strict=True):
+            wait()
+            self.update(bank.shard, bank.shard_average, bank.shard_grad, bank.moments, self.now, bank.rule)
+            departures.append(start("all_gather", bank.weights, bank.shard))
+            bank.grads.zero_()
+        for wait in departures:
+            wait()
+
+    def forget(self) -> None:
+        """Undo steps that were taken at rate 0."""
+        self.steps = 0
+        self.swa_samples = 0
+        for bank in self.banks:
+            torch._foreach_zero_(bank.moments)
+
+    def adopt_average(self) -> None:
+        """Make the averaged weights the model's."""
+        for bank in self.banks:
+            self.runtime.start_collective("all_gather", bank.weights, bank.shard_average)()
+
+
+# ======================================================================================================================
+# 5. Training
+# ======================================================================================================================
+
+
+class Row(NamedTuple):
+    """Consecutive training tokens, with their documents packed end to end."""
+
+    ids: Tensor  # [1, T]
+    targets: Tensor  # [1, T]
+    layout: AttentionLayout
+
+
+class HostRow(NamedTuple):
+    ids: np.ndarray
+    targets: np.ndarray
+    positions: np.ndarray
+    cu_seqlens: np.ndarray
+
+
+@dataclass(frozen=True)
+class RowShape:
+    tokens: int  # most tokens in a row
+    max_seqlen: int  # documents are cut into segments of at most so many tokens
+    segments: int  # most segments in a row, those of its padding included
+    padded: bool  # all rows get one shape, for the compiler
+    seq_len: int = 0  # a shorter cut for now, which changes no shape
+
+    def pack(self, tokens: np.ndarray) -> list[HostRow]:
+        """A micro-batch as rows: one, if it fits. Rows end between segments, so none is cut."""
+        count = len(tokens) - 1
+        document_bounds = np.union1d(np.flatnonzero(tokens[:-1] == BOS), [0, count])
+        seq_len = self.seq_len or self.max_seqlen
+        starts = [np.arange(begin, end, seq_len) for begin, end in itertools.pairwise(document_bounds)]
+        bounds = np.concatenate([*starts, [count]])  # of the segments
+        rows = []
+        while len(bounds) > 1:
+            row_lengths = bounds[1:] - bounds[0]  # if the row ended after each segment
+            padding_segments = np.ceil((self.tokens - row_lengths) / self.max_seqlen) if self.padded else 0
+            segments = np.arange(1, len(bounds)) + padding_segments
+            taken = int(np.flatnonzero((row_lengths <= self.tokens) & (segments <= self.segments))[-1]) + 1
+            row_tokens = tokens[bounds[0] : bounds[taken] + 1].astype(np.int64)
+            rows.append(self.row(row_tokens, bounds[: taken + 1] - bounds[0]))
+            bounds = bounds[taken:]
+        return rows
+
+    def row(self, tokens: np.ndarray, cu_seqlens: np.ndarray) -> HostRow:
+        ids = tokens[:-1]
+        targets = tokens[1:]
+        if self.padded:
+            # Padding needs segments too: flash attention leaves garbage at tokens that are in none.
+            cu_seqlens = np.append(cu_seqlens[:-1], np.arange(len(ids), self.tokens, self.max_seqlen))
+            cu_seqlens = np.pad(cu_seqlens, (0, self.segments + 1 - len(cu_seqlens)), constant_values=self.tokens)
+            padding = (0, self.tokens - len(ids))
+            ids = np.pad(ids, padding)
+            targets = np.pad(targets, padding, constant_values=NO_TARGET)
+        positions = np.arange(len(ids)) - np.repeat(cu_seqlens[:-1], np.diff(cu_seqlens))
+        return HostRow(ids[None], targets[None], positions[None], cu_seqlens.astype(np.int32))
+
+    def upload(self, row: HostRow, runtime: Runtime) -> Row:
+        layout = AttentionLayout(runtime.upload(row.positions), runtime.upload(row.cu_seqlens), self.max_seqlen)
+        return Row(runtime.upload(row.ids), runtime.upload(row.targets), layout)
+
+
+def read_wrapping(shards: Sequence[np.ndarray], start: int, count: int) -> np.ndarray:
+    """Tokens of the endless text that the shards make when read in order, over and over."""
+    start %= sum(map(len, shards))
+    endless = itertools.cycle(shards)
+    parts = []
+    while count:
+        shard = next(endless)
+        parts.append(shard[start : start + count])
+        start = max(0, start - len(shard))
+        count -= len(parts[-1])
+    return np.concatenate(parts)
+
+
+def training_batches(
+    shards: Sequence[np.ndarray], first_step: int, shape: RowShape, train: TrainSettings, runtime: Runtime
+) -> Iterator[list[list[Row]]]:
+    """This rank's micro-batches, step by step. A thread reads and packs one step ahead."""
+    tokens = train.micro_batch_tokens
+
+    def read(step: int) -> list[list[HostRow]]:
+        of_step = range(step * train.micro_batches, (step + 1) * train.micro_batches)
+        of_rank = of_step[runtime.rank :: runtime.world]
+        return [shape.pack(read_wrapping(shards, index * tokens, tokens + 1)) for index in of_rank]
+
+    with ThreadPoolExecutor(1) as reader:
+        pending = reader.submit(read, first_step)
+        for step in itertools.count(first_step + 1):
+            micro_batches = pending.result()
+            pending = reader.submit(read, step)
+            yield [[shape.upload(row, runtime) for row in rows] for rows in micro_batches]
+
+
+def lr_multiplier(progress: float, train: TrainSettings) -> float:
+    """1, and then a straight line down to MIN_LR. There is no warm-up."""
+    if not train.warmdown_frac:
+        return 1.0
+    return min(1.0, max(train.min_lr, (1 - progress) / train.warmdown_frac))
+
+
+def muon_momentum(step: int, train: TrainSettings) -> float:
+    risen = min(1.0, step / train.muon_momentum_warmup_steps) if train.muon_momentum_warmup_steps else 1.0
+    return train.muon_momentum_warmup_start + risen * (train.muon_momentum - train.muon_momentum_warmup_start)
+
+
+class Vote(NamedTuple):
+    """What the ranks pool once a step, so that all take the same branches."""
+
+    loss: float
+    seconds: float  # on the slowest clock
+    stop: bool  # some rank got a signal
+
+
+class Trainer:
+    def __init__(self, settings: Settings, runtime: Runtime) -> None:
+        self.settings = settings
+        self.runtime = runtime
+        self.compiled = compiles_training(settings, runtime)
+        self.rows = plan_rows(settings, runtime, self.compiled)
+        kernels = training_kernels(runtime, self.rows, self.compiled)
+        self.model = GPT(settings.model, runtime.train_dtype, kernels).randomize(settings.run.seed).to(runtime.device)
+        self.optimizer = Optimizer(self.model, settings.train, runtime, self.compiled and runtime.on_gpu)
+        self.row_loss = compile_row_loss(self.model, runtime, self.compiled)
+        self.peak_flops = sum(gather(runtime.peak_flops()))  # for the log
+
+    def batches(self, shards: Sequence[np.ndarray], first_step: int = 0, seq_len: int = 0) -> Iterator[list[list[Row]]]:
+        rows = dataclasses.replace(self.rows, seq_len=seq_len)
+        return training_batches(shards, first_step, rows, self.settings.train, self.runtime)
+
+    def accumulate(self, micro_batches: Sequence[Sequence[Row]], visits: tuple[int, ...]) -> Tensor:
+        """Give the optimizer this rank's gradients, and return this rank's part of the step's mean loss."""
+        train = self.settings.train
+        total = torch.zeros((), device=self.runtime.device)
+        for rows in micro_batches:
+            for row in rows:
+                loss = self.row_loss(row, visits) / train.micro_batch_tokens
+                loss.backward()
+                total += loss.detach()
+            self.optimizer.take_micro_batch()
+        return total / train.micro_batches
+
+    def take_step(
+        self, batch: Sequence[Sequence[Row]], looped: bool, progress: float, clock: Clock, signals: Sequence[int] = ()
+    ) -> Vote:
+        train = self.settings.train
+        loss = self.accumulate(batch, self.settings.model.visits(looped))
+        wait_for_vote = self.runtime.start_vote(loss, clock.read(), bool(signals))
+        self.optimizer.step(lr_multiplier(progress, train), muon_momentum(self.optimizer.steps, train))
+        return wait_for_vote()
+
+    def take_steps(self, shards: Sequence[np.ndarray], clock: Clock, seconds: float, monitor: TrainingMonitor) -> bool:
+        """Train until the seconds or the steps run out. Return whether the last step was looped."""
+        train = self.settings.train
+        elapsed = clock.spent
+        seq_len = 0
+        looped = False
+        done = False
+        while not done:
+            step = self.optimizer.steps
+            progress = max(step / train.iterations, elapsed / seconds)
+            if seq_len != train.seq_len_at(progress):
+                seq_len = train.seq_len_at(progress)
+                batches = self.batches(shards, step, seq_len)
+                self.runtime.log(f"context:{seq_len} step:{step}")
+            if not looped and self.settings.model.num_loops and progress >= train.enable_looping_at:
+                looped = True
+                self.runtime.log(f"layer_loop:enabled step:{step} frac:{progress:.3f}")
+
+            vote = self.take_step(next(batches), looped, progress, clock, monitor.signals)
+            step_seconds = vote.seconds - elapsed
+            elapsed = vote.seconds
+            # This step may still be running on a GPU, so another fits only if there is time for two.
+            done = self.optimizer.steps == train.iterations or elapsed + 2 * step_seconds > seconds
+            monitor.after_step(vote, step_seconds, looped, done)
+        return looped
+
+    def calibrate(
+        self, shards: Sequence[np.ndarray], first_step: int, visits: tuple[int, ...], out_of_time: Callable[[], bool]
+    ) -> tuple[dict[str, Tensor], int]:
+        """The Hessians of section 6, as means over tokens and sums over visits, and the batches read: at least one."""
+        train = self.settings.train
+        runtime = self.runtime
+        with_gradients = self.settings.export.quantizer == "trellis"
+        shapes = hessian_shapes({name: weight.shape for name, weight in self.model.named_parameters()}, with_gradients)
+        hessians = {name: torch.zeros(shape, device=runtime.device) for name, shape in shapes.items()}
+        attachments = []
+        for index in visits:
+            prefix = f"layers.{index}."
+            of_layer = {name.removeprefix(prefix): hessians[name] for name in hessians if name.startswith(prefix)}
+            attachments.append(Attachments(calibration=Calibration(of_layer)))
+
+        rows = plan_calibration_rows(self.settings, runtime, self.rows, with_gradients)
+        batches = training_batches(shards, first_step, rows, train, runtime)
+        done = 0
+        with runtime.tensor_core_float32(), torch.set_grad_enabled(with_gradients):
+            while done == 0 or (done < train.gptq_calibration_batches and not out_of_time()):
+                for row in itertools.chain.from_iterable(next(batches)):
+                    state = self.model(row.ids, row.layout, visits, attachments)
+                    add_second_moment(hessians["embedding"], state)
+                    if with_gradients:
+                        self.backpropagate_samples(state, hessians)
+                done += 1
+        tokens = done * train.train_batch_tokens
+        return {name: runtime.sum_(total).div_(tokens) for name, total in hessians.items()}, done
+
+    def backpropagate_samples(self, state: Tensor, hessians: Mapping[str, Tensor]) -> None:
+        """Backpropagate the loss of targets that are drawn from the model itself, which runs Calibration's hooks.
+
+        The second moment of such gradients is the Fisher information: the curvature of the KL divergence.
+        """
+        logits = self.model.logits(state)[0]
+        p = logits.detach().softmax(-1)
+        # At the logits it is known without sampling, so rare tokens count too. Only its diagonal, p (1 - p), is kept,
+        # and the softcap's slope, which is near 1, is left out.
+        hessians["embedding:output"].add_((p - p.square()).sum(0))
+        # The same uniform numbers serve every row, so the Hessians do not depend on which rank reads which.
+        draws = self.runtime.upload(np.random.default_rng(0).random((len(p), 1), np.float32))
+        targets = torch.searchsorted(p.cumsum(1), draws).clamp(max=p.size(1) - 1)
+        logits_grad = p.scatter_add_(1, targets, -torch.ones_like(draws))  # softmax - one-hot
+        (state_grad,) = torch.autograd.grad(logits, state, logits_grad)
+        (lookup_grad,) = torch.autograd.grad(state, self.model.embedding, state_grad)  # as the input table alone
+        # A row sums the gradients of a token's lookups. These are independent, so their cross terms average out.
+        add_second_moment(hessians["embedding:lookup"], lookup_grad)
+
+    def checkpoint(self, dataset: Dataset, looped: bool, hessians: Mapping[str, Tensor], seconds: float) -> Checkpoint:
+        return Checkpoint(
+            metadata=ModelMetadata(self.settings.stored(), dataset.tokenizer_sha256, self.optimizer.steps, looped),
+            weights={name: weight.to("cpu", copy=True) for name, weight in self.model.state_dict().items()},
+            hessians={name: hessian.cpu() for name, hessian in hessians.items()},
+            train_seconds=seconds,
+        )
+
+
+def hessian_name(matrix: str) -> str:
+    """Query, key and value read the same input, so they share one Hessian."""
+    return re.sub(r"\.(key|value)$", ".query", matrix)
+
+
+def hessian_shapes(weights: Mapping[str, Sequence[int]], with_gradients: bool) -> dict[str, tuple[int, ...]]:
+    """What calibration measures: each matrix's input side and, with gradients, its output side."""
+    matrices = {name: shape for name, shape in weights.items() if is_matrix(name)}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, (_, inputs) in matrices.items():
+        shapes[hessian_name(name)] = (inputs, inputs)
+    if with_gradients:
+        for name, (outputs, _) in matrices.items():
+            shapes[f"{name}:output"] = (outputs,) if name == "embedding" else (outputs, outputs)
+        shapes["embedding:lookup"] = shapes["embedding"]
+    return shapes
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What a checkpoint or an artifact says about its model. The files call it the card."""
+
+    settings: dict[str, Any]
+    tokenizer_sha256: str | None
+    steps: int
+    looped: bool
+
+    @property
+    def config(self) -> ModelSettings:
+        return make_settings(self.settings).model
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All that the training clock produced, so that an export needs no training text."""
+
+    metadata: ModelMetadata
+    weights: dict[str, Tensor]
+    hessians: dict[str, Tensor]
+    train_seconds: float
+
+
+def train_model(
+    settings: Settings,
+    dataset: Dataset,
+    runtime: Runtime,
+    validate: Callable[[GPT, bool], Score],
+    save: Callable[[Checkpoint], None],
+) -> Checkpoint:
+    """Everything that reads training tokens, on one clock. Rank 0 calls `save` before a signal can stop the run."""
+    trainer, reserve = ready_trainer(settings, runtime)  # compiles, on synthetic tokens
+    budget = settings.train.max_wallclock_seconds or math.inf
+    clock = Clock(runtime)
+    clock.spent = load_progress(trainer)  # 0, unless the run is resumed
+
+    def out_of_time() -> bool:
+        runtime.synchronize()
+        return max(gather(clock.read())) + reserve.last_batch > budget
+
+    shards = dataset.shards("train")
+    graphs = graphs_compiled()
+    with deferred_signals() as signals:
+        clock.start()
+        monitor = TrainingMonitor(trainer, clock, validate, signals)
+        looped = trainer.take_steps(shards, clock, budget - reserve.calibration, monitor)
+        steps = trainer.optimizer.steps
+        trainer.optimizer.adopt_average()
+        hessians, batches = trainer.calibrate(shards, steps, settings.model.visits(looped), out_of_time)
+        seconds = clock.stop()
+
+        checkpoint = trainer.checkpoint(dataset, looped, hessians, seconds)
+        if not all(tensor.isfinite().all() for tensor in (*checkpoint.weights.values(), *checkpoint.hessians.values())):
+            raise RunError("The last step left weights or activations that are not finite. Lower the learning rates.")
+        try:  # the line belongs in the log that is saved, but a log that fails must not cost the checkpoint
+            costs = runtime.costs(graphs)
+            runtime.log(f"train_seconds:{seconds:.2f} steps:{steps} calibration_batches:{batches} {costs}")
+        finally:
+            on_rank_zero(lambda: save(checkpoint))
+    if any(gather(signals)):
+        raise Interrupted("Stopped by a signal after training, whose checkpoint is saved.")
+    return checkpoint
+
+
+# ======================================================================================================================
+# 6. Quantisation
+# ======================================================================================================================
+# A weight becomes an integer code times a step size. The codes are entropy-coded, so finer steps cost more bytes.
+#
+# What an error costs. (In this section E, G and H are matrices, not sizes.) With E the weights less their quantised
+# values, the model's KL divergence from its old self is about
+#     tr(G E H E') / 2   nats a token,
+# where H is the second moment of the matrix's inputs and G that of the gradients at its outputs (K-FAC; Martens and
+# Grosse, 2015). Calibration measured both.
+#
+# Error feedback. Write H = U diag(h)^2 U' and G = W diag(g)^2 W', with U and W upper triangular with ones on the
+# diagonal. With R = E U and Z = W' R, the cost is a plain sum of squares:
+#     sum over i, j of (g[i] h[j] Z[i, j])^2 / 2.
+# The inverses of U and W are triangular too, so E = R inv(U) and R = inv(W') Z can be solved an entry at a time:
+#     R[i, j] = E[i, j] - sum over k < j of R[i, k] inv(U)[k, j]
+#     Z[i, j] = R[i, j] - sum over k < i of Z[k, j] inv(W)[k, i]
+# So weights are rounded in order, each is first moved by these two sums, and Z[i, j] is then just its rounding
+# error. With G the identity this is GPTQ (Frantar and others, 2022); the two-sided form is that of YAQA (Tseng and
+# others, 2025).
+#
+# QUANTIZER=int6 is #2050's: GPTQ, with rounding to the nearest point of a fixed grid.
+# QUANTIZER=trellis, the default, has feedback on both sides, and differs in three more ways:
+#   - Weight (i, j) gets the step size coarseness / (g[i] h[j]), so that every weight of the model adds the same cost.
+#     Only rows whose steps would be extreme are held within limits, and cost less or more.
+#   - Weights are rounded jointly along a trellis, which leaves less error for the same bits.
+#   - The one constant, the coarseness, is searched for until the artifact fills the cap.
+
+Arrays = dict[str, np.ndarray]  # integer codes and float16 values, by name
+GPTQ_DAMPING = 0.01
+ON_TRELLIS = 0  # in the place of a largest code
+
+
+def damped(hessian: Tensor) -> Tensor:
+    """Positive definite, whatever the inputs were. A vector stands for a diagonal matrix."""
+    result = hessian.to(torch.float64, copy=True)
+    diagonal = result.diagonal() if result.dim() == 2 else result
+    diagonal += GPTQ_DAMPING * diagonal.mean().clamp_min(1e-12)
+    return result
+
+
+def factor_hessian(hessian: Tensor) -> tuple[Tensor, Tensor]:
+    """For H = U diag(h)^2 U': the feedback, which is the inverse of U', and the tolerances 1 / h.
+
+    Row j of the feedback says how the errors before j move weight j. A diagonal Hessian has none.
+    """
+    if hessian.dim() == 1:
+        return torch.empty(len(hessian), 0), hessian.rsqrt().float()
+    root = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1)  # U diag(h): the flips make it upper triangular
+    unit_root = (root / root.diagonal()).float()
+    inverse = torch.linalg.solve_triangular(unit_root, torch.eye(len(hessian)), upper=True)
+    return inverse.T.contiguous(), root.diagonal().reciprocal().float()
+
+
+@jit(fastmath=True)
+def dot(a: np.ndarray, b: np.ndarray, length: int) -> np.float32:
+    total = np.float32(0)
+    for k in range(length):
+        total += a[k] * b[k]
+    return total
+
+
+@jit()
+def round_with_feedback(
+    weights: np.ndarray, input_feedback: np.ndarray, output_feedback: np.ndarray, max_code: int
+) -> np.ndarray:
+    """The codes of weights that are given in units of their steps: the nearest within ±max_code, or ON_TRELLIS.
+
+    Weight (i, j) makes up for the errors to its left through H, and for those above it through G:
+        moved = weight[i, j] - sum over k < j of input_feedback[j, k] * R[i, k]
+        wanted = moved - sum over k < i of output_feedback[i, k] * Z[k, j]
+    Once its code is chosen, R[i, j] = moved - code, and Z[i, j] = wanted - code. So the weights of one antidiagonal,
+    where i + j is constant, do not depend on each other, and the trellis can round them together.
+    """
+    rows, columns = weights.shape
+    codes = np.empty((rows, columns), np.int16)
+    r = np.empty((rows, columns), np.float32)
+    z_by_column = np.empty((columns, rows), np.float32)  # Z'
+    # Of the current antidiagonal, by row:
+    moved = np.empty(rows, np.float32)
+    wanted = np.empty(rows, np.float32)
+    chosen = np.empty(rows, np.float32)
+    path_costs = np.empty((min(rows, columns) + 1, TRELLIS_STATES), np.float32)  # room for viterbi
+    state = np.int64(0)  # runs on from one antidiagonal to the next
+    for antidiagonal in range(rows + columns - 1):
+        first = max(0, antidiagonal - columns + 1)
+        stop = min(rows, antidiagonal + 1)
+        for i in range(first, stop):
+            j = antidiagonal - i
+            moved[i] = weights[i, j] - dot(r[i], input_feedback[j], j)
+            wanted[i] = moved[i] - dot(z_by_column[j], output_feedback[i], min(i, output_feedback.shape[1]))
+        if max_code == ON_TRELLIS:
+            state = viterbi(wanted[first:stop], state, chosen[first:stop], path_costs)
+        else:
+            for i in range(first, stop):
+                chosen[i] = min(max(np.rint(wanted[i]), -max_code), max_code)
+        for i in range(first, stop):
+            j = antidiagonal - i
+            codes[i, j] = chosen[i]
+            r[i, j] = moved[i] - chosen[i]
+            z_by_column[j, i] = wanted[i] - chosen[i]
+    return codes
+
+
+# ---- int6 ------------------------------------------------------------------------------------------------------------
+
+
+def float16_step(step: Tensor) -> Tensor:
+    """A step size as it will be stored, and never zero."""
+    return step.clamp(2**-24, torch.finfo(torch.float16).max).half()
+
+
+def gptq(weight: Tensor, hessian: Tensor, step: Tensor, max_code: int) -> Tensor:
+    """Codes within ±max_code on each row's grid, taking the columns with the largest inputs first."""
+    order = hessian.diagonal().argsort(descending=True, stable=True)
+    input_feedback, _ = factor_hessian(damped(hessian[order][:, order]))
+    in_steps = (weight / step.float()[:, None])[:, order].contiguous()
+    no_output_feedback = np.empty((len(weight), 0), np.float32)
+    codes = round_with_feedback(in_steps.numpy(), input_feedback.numpy(), no_output_feedback, max_code)
+    return torch.from_numpy(codes)[:, order.argsort()].to(torch.int8)
+
+
+def int6_grid(name: str, export: ExportSettings) -> tuple[int, float]:
+    """A matrix's largest code, and how many deviations of a row it stands for.
+
+    The grid is far wider than the weights, so a code carries about 3.5 bits, which is what the entropy coder spends.
+    """
+    if name == "embedding":
+        return 2 ** (export.embed_bits - 1) - 1, export.embed_clip_sigmas
+    sigmas = dict.fromkeys(("query", "key", "value", "attn_out"), export.attn_clip_sigmas)
+    sigmas |= dict.fromkeys(("mlp_up", "mlp_down"), export.mlp_clip_sigmas)
+    return 2 ** (export.matrix_bits - 1) - 1, sigmas.get(name.rpartition(".")[2], export.matrix_clip_sigmas)
+
+
+def round_in_groups(values: Tensor, bits: int, group: int) -> tuple[Tensor, Tensor]:
+    """Codes in the shape of the values, and a step size for each of them: the same within a group."""
+    half = 2 ** (bits - 1)
+    peaks = torch.cat([part.abs().max().expand(len(part)) for part in values.flatten().split(group)])
+    steps = float16_step(peaks / (half - 0.5)).view(values.shape)
+    return (values / steps).round().clamp(-half, half - 1).to(torch.int8), steps
+
+
+def low_rank_correction(error: Tensor, export: ExportSettings) -> dict[str, Tensor]:
+    """LQER (Zhang and others, 2024): the error's leading singular directions, coarsely rounded."""
+    u, s, vt = torch.linalg.svd(error, full_matrices=False)
+    left = (u * s)[:, : export.lqer_rank]
+    right = vt[: export.lqer_rank]
+    left_codes, left_steps = round_in_groups(left, 2, left.numel())
+    right_codes, right_steps = round_in_groups(right, export.lqer_factor_bits, export.lqer_asym_group)
+    return {"left": left_codes, "left_step": left_steps[:1, :1], "right": right_codes, "right_step": right_steps}
+
+
+def quantize_int6(checkpoint: Checkpoint, export: ExportSettings) -> Arrays:
+    """Matrices become `name:codes` and `name:step`, some with a correction. All else becomes float16."""
+    stored = {}
+    errors = {}
+    for name, weight in checkpoint.weights.items():
+        if not is_matrix(name) and name not in ("value_table", "value_projection"):
+            stored[name] = weight.half()
+            continue
+        max_code, sigmas = int6_grid(name, export)
+        reach = torch.maximum(sigmas * weight.std(1), weight.mean(1).abs())  # a constant row has no deviation
+        step = float16_step(reach / max_code)
+        hessian = checkpoint.hessians.get(hessian_name(name), torch.eye(weight.size(1)))
+        codes = gptq(weight, hessian, step, max_code)
+        stored[f"{name}:codes"] = codes
+        stored[f"{name}:step"] = step[:, None]
+        errors[name] = weight - codes * step.float()[:, None]
+    if export.lqer_enabled:
+        worst_first = sorted(errors, key=lambda name: -float(errors[name].norm()))
+        for name in worst_first[: export.lqer_top_k]:
+            for part, tensor in low_rank_correction(errors[name], export).items():
+                stored[f"{name}:{part}"] = tensor
+    return {name: tensor.contiguous().numpy() for name, tensor in stored.items()}
+
+
+# ---- The trellis -----------------------------------------------------------------------------------------------------
+# Trellis-coded quantisation (Marcellin and Fischer, 1990), on Ungerboeck's 256-state code.
+#
+# The integers fall into four subsets by their remainder mod 4. A state machine runs along the sequence of codes.
+# Each state has two branches, and each branch allows one subset: remainders 0 and 2 in some states, 1 and 3 in the
+# others. So the state fixes whether the next code is even or odd, and the code in turn shows which branch was taken.
+# A decoder can therefore follow the states by itself, and only code >> 1 is stored: as many bits as on a grid of 2.
+#
+# The gain is in looking ahead. A code that is not the nearest can lead to states whose parities suit the next weights,
+# and Viterbi's algorithm finds the best sequence for a whole antidiagonal. On a long one the mean squared error
+# measures about 1/4, against 1/3 on a grid of 2.
+
+TRELLIS_STATES = 256
+TRELLIS_ERROR = 0.25  # mean squared, in steps
+# The state is a shift register of the last 8 choices of branch. A branch is the 9-bit number 2 * state + choice, and
+# leads to the state branch % 256. Each of the two bits of its subset is the XOR of the branch's bits under a mask.
+# Ungerboeck found the masks by search, for paths that stay far apart. The low bit's mask leaves out the newest and the
+# oldest choice, and the high bit's covers both: so the two branches that leave a state have subsets s and s ^ 2, as
+# do the two that enter one.
+BRANCH_SUBSET = np.array(
+    [(branch & 0o362).bit_count() % 2 + (branch & 0o515).bit_count() % 2 * 2 for branch in range(2 * TRELLIS_STATES)],
+    np.int32,
+)
+
+
+@jit(fastmath=True)
+def viterbi(x: np.ndarray, state: int, codes: np.ndarray, path_costs: np.ndarray) -> int:
+    """Fill `codes` with the integers nearest to x that the trellis allows from `state` on. Return their last state.
+
+    path_costs[t, s] becomes the least squared error with which x[:t] can end in state s. That state is entered from
+    s // 2 by the branch s, and from s // 2 + 128 by the branch s + 256.
+    """
+    half = TRELLIS_STATES // 2
+    errors = np.empty((len(x), 4), np.float32)  # squared, from x[t] to the nearest member of each subset
+    predecessor_costs = np.empty((2, TRELLIS_STATES), np.float32)  # laid out by successor, so that the loop vectorises
+    for s in range(TRELLIS_STATES):
+        path_costs[0, s] = 0 if s == state else 1e9
+    for t in range(len(x)):
+        for subset in range(4):
+            errors[t, subset] = (x[t] - subset - 4 * np.rint((x[t] - subset) / 4)) ** 2
+        error0, error1, error2, error3 = errors[t, 0], errors[t, 1], errors[t, 2], errors[t, 3]
+        for s in range(half):
+            predecessor_costs[0, 2 * s] = predecessor_costs[0, 2 * s + 1] = path_costs[t, s]
+            predecessor_costs[1, 2 * s] = predecessor_costs[1, 2 * s + 1] = path_costs[t, s + half]
+        for s in range(TRELLIS_STATES):
+            # errors[t, subset] and errors[t, subset ^ 2], selected instead of indexed, which would not vectorise.
+            low, high = (error1, error3) if BRANCH_SUBSET[s] & 1 else (error0, error2)
+            first, second = (high, low) if BRANCH_SUBSET[s] & 2 else (low, high)
+            path_costs[t + 1, s] = min(predecessor_costs[0, s] + first, predecessor_costs[1, s] + second)
+
+    # Walk back from the best last state, along the cheaper of the two branches into each.
+    last_state = int(np.argmin(path_costs[len(x)]))
+    state = last_state
+    for t in range(len(x) - 1, -1, -1):
+        by_first = path_costs[t, state // 2] + errors[t, BRANCH_SUBSET[state]]
+        by_second = path_costs[t, state // 2 + half] + errors[t, BRANCH_SUBSET[state] ^ 2]
+        branch = state + TRELLIS_STATES if by_second < by_first else state
+        codes[t] = BRANCH_SUBSET[branch] + 4 * np.rint((x[t] - BRANCH_SUBSET[branch]) / 4)
+        state = branch // 2
+    return last_state
+
+
+# Codes are entropy-coded in bins, each under its own histogram, which all matrices share. A code's bin is its parity,
+# which the state gives, and one of 64 classes of expected magnitude, which four small vectors of its matrix give:
+#     step size of (i, j)                    = row_steps[i] * column_steps[j]
+#     root mean square of that weight        = row_sizes[i] * column_sizes[j]
+#     expected magnitude of its code         = the second over the first
+# All four are stored as log scales: the integer n stands for 2^(n / 4).
+LOG_SCALE_PARTS = ("row_steps", "column_steps", "row_sizes", "column_sizes")
+QUARTER_OCTAVES = np.array([1, 1.1892071, 1.4142135, 1.6817929], np.float32)
+CODE_BINS = 128  # the file calls them `stream:0` to `stream:127`, which is not the stream of text
+
+
+def to_log_scale(value: Tensor) -> np.ndarray:
+    return (4 * value.log2()).round().clamp(-200, 200).short().numpy()
+
+
+def from_log_scale(log_scale: np.ndarray) -> np.ndarray:
+    """Exact, whereas a power could round differently on another machine."""
+    return np.ldexp(QUARTER_OCTAVES[log_scale % 4], log_scale // 4)
+
+
+@functools.lru_cache(8)
+def antidiagonal_order(rows: int, columns: int) -> np.ndarray:
+    """The flat indices of a matrix in the order in which it is rounded: by i + j, and then by i."""
+    return np.add.outer(np.arange(rows, dtype=np.int32), np.arange(columns, dtype=np.int32)).argsort(None, "stable")
+
+
+def even_bins(arrays: Arrays, name: str) -> np.ndarray:
+    """In antidiagonal order, the bin of each code of a matrix if it is even. If it is odd, it goes into the next."""
+    row_steps, column_steps, row_sizes, column_sizes = (arrays[f"{name}:{part}"].ravel() for part in LOG_SCALE_PARTS)
+    # Class 0 is for codes of magnitude 1/2, which is log scale -4.
+    classes = np.add.outer(row_sizes - row_steps + 4, column_sizes - column_steps).clip(0, CODE_BINS // 2 - 1)
+    return 2 * classes.astype(np.uint8).ravel()[antidiagonal_order(*classes.shape)]
+
+
+def cost_hessians(checkpoint: Checkpoint, name: str) -> tuple[Tensor, Tensor]:
+    """A matrix's H and G, damped."""
+    inputs = checkpoint.hessians[hessian_name(name)]
+    outputs = checkpoint.hessians[f"{name}:output"]
+    if name == "embedding":
+        # It is both head and input table. With e the error of token v's row, and share[v] = G[v] / sum(G):
+        #     as the head it costs      G[v] e H e' / 2
+        #     as the table it costs     share[v] e L e' / 2
+        # L is the second moment of the gradient at the lookups, and a token is looked up about as often as it is
+        # predicted. Their sum has the usual form, with sum(G) H + L on the input side and the shares on the other.
+        total = outputs.sum()
+        return damped(inputs * total + checkpoint.hessians["embedding:lookup"]), damped(
+            outputs / total.clamp_min(1e-12)
+        )
+    # Gradients are heavy-tailed, so their correlations are noisy: shrink them by a fifth.
+    outputs = outputs.lerp(outputs.diagonal().diag(), 0.2)
+    # Both sides were summed over the layer's visits, so their product would count each visit that many times.
+    metadata = checkpoint.metadata
+    visits = metadata.config.visits(metadata.looped).count(int(name.split(".")[1]))
+    return damped(inputs), damped(outputs / visits)
+
+
+class TrellisMatrix:
+    """A matrix with its factored Hessians, which the search for the coarseness uses many times."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
+        self.name = name
+        self.weight = checkpoint.weights[name]
+        input_hessian, output_hessian = cost_hessians(checkpoint, name)
+        self.input_feedback, column_tolerances = factor_hessian(input_hessian)  # 1 / h
+        self.output_feedback, row_tolerances = factor_hessian(output_hessian)  # 1 / g
+        # Only the product of the two matters. The columns get a geometric mean of 1, and the rows carry the rest.
+        typical = column_tolerances.log().mean().exp()
+        self.column_log_steps = to_log_scale(column_tolerances / typical)
+        self.row_tolerances = row_tolerances * typical
+
+    def quantize(self, coarseness: float) -> tuple[Arrays, list[np.ndarray]]:
+        """The four vectors of log scales, and the symbols, code >> 1, that the matrix adds to each bin."""
+        column_steps = from_log_scale(self.column_log_steps)
+        weight = self.weight / torch.from_numpy(column_steps)
+        largest_step = self.weight.square().mean().sqrt()  # the quadratic cost fails for errors beyond the weights
+        smallest_step = weight.abs().max() / 4096  # keeps the codes within 16 bits
+        row_log_steps = to_log_scale((coarseness * self.row_tolerances).minimum(largest_step).maximum(smallest_step))
+        row_steps = from_log_scale(row_log_steps)[:, None]
+
+        # All in units of steps: an error of one step at k moves weight j by feedback[j, k] * step[k] / step[j] steps.
+        input_feedback = self.input_feedback.numpy() * column_steps / column_steps[:, None]
+        output_feedback = self.output_feedback.numpy() * row_steps[: self.output_feedback.size(1)].T / row_steps
+        in_steps = np.ascontiguousarray(weight.numpy() / row_steps)
+        codes = round_with_feedback(in_steps, input_feedback, output_feedback, ON_TRELLIS)
+
+        # Fit the codes' mean squares by a factor for each row times one for each column.
+        squares = torch.from_numpy(codes).float().square() + TRELLIS_ERROR  # never 0
+        column_squares = (squares / squares.mean(1, keepdim=True)).mean(0)
+        row_squares = (squares / column_squares).mean(1)
+        log_scales = {
+            f"{self.name}:row_steps": row_log_steps,
+            f"{self.name}:column_steps": self.column_log_steps,
+            f"{self.name}:row_sizes": row_log_steps + to_log_scale(row_squares.sqrt()),
+            f"{self.name}:column_sizes": self.column_log_steps + to_log_scale(column_squares.sqrt()),
+        }
+
+        codes = codes.ravel()[antidiagonal_order(*codes.shape)]
+        bins = even_bins(log_scales, self.name) + (codes & 1).astype(np.uint8)
+        bin_ends = np.bincount(bins, minlength=CODE_BINS).cumsum()
+        return log_scales, np.split(codes[bins.argsort(kind="stable")] >> 1, bin_ends[:-1])
+
+
+def trellis_quantizer(checkpoint: Checkpoint) -> Callable[[float], Arrays]:
+    """The function from a coarseness to the arrays. Weights that are not in a matrix become float16."""
+    floats = {name: weight.half().numpy() for name, weight in checkpoint.weights.items() if not is_matrix(name)}
+    names = [name for name in checkpoint.weights if is_matrix(name)]
+    matrices = list(in_threads(lambda name: TrellisMatrix(checkpoint, name), names))
+
+    def quantize(coarseness: float) -> Arrays:
+        quantized = list(in_threads(lambda matrix: matrix.quantize(coarseness), matrices))
+        arrays = dict(floats)
+        for log_scales, _ in quantized:
+            arrays |= log_scales
+        for index in range(CODE_BINS):
+            symbols = np.concatenate([bins[index] for _, bins in quantized])
+            if symbols.size:
+                arrays[f"stream:{index}"] = symbols
+        return arrays
+
+    return quantize
+
+
+NEGLIGIBLE_NATS = 1e-5  # a token; finer steps than those that cost this much would only make the file larger
+
+
+def fill_budget(artifact_at: Callable[[float], bytes], weight_count: int, room: int, slack: float) -> bytes:
+    """The artifact that leaves at most `slack` of `room` bytes unused, or the finest useful one if that fits.
+
+    A secant search on the octave, log2(coarseness), which falls back on bisection. Each try packs for real.
+    If nothing fits it returns the smallest, and the run then scores that, reports it as over the cap, and fails.
+    """
+    # The cost of all weights is weight_count * TRELLIS_ERROR * coarseness^2 / 2. Start where that is negligible.
+    octave = math.log2(2 * NEGLIGIBLE_NATS / (TRELLIS_ERROR * weight_count)) / 2
+    best = artifact = artifact_at(2**octave)
+    if len(artifact) <= room:
+        return artifact
+    too_fine = octave
+    too_coarse = math.inf
+    bytes_an_octave = weight_count / 8  # steps twice as large save about a bit a weight
+    for _ in range(24):
+        move = (len(artifact) - room + slack / 2) / bytes_an_octave
+        if not too_fine < octave + move < too_coarse:
+            move = (too_fine + too_coarse) / 2 - octave
+        octave += move
+        previous_bytes = len(artifact)
+        artifact = artifact_at(2**octave)
+        best = min(best, artifact, key=lambda content: (len(content) > room, abs(len(content) - room)))
+        if room - slack <= len(best) <= room or octave > 0:  # by then a single weight would cost 1/8 nat
+            break
+        if len(artifact) > room:
+            too_fine = octave
+        else:
+            too_coarse = octave
+        bytes_an_octave = max((previous_bytes - len(artifact)) / (move or 1), weight_count / 32)
+    return best
+
+
+# ---- Dequantisation --------------------------------------------------------------------------------------------------
+
+
+@jit()
+def follow_trellis(bins_if_even: np.ndarray, symbols: np.ndarray, cursors: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """A matrix's codes in antidiagonal order. `cursors` and `ends` say where in `symbols` each bin stands and ends."""
+    codes = np.empty(len(bins_if_even), np.int16)
+    state = 0
+    for t in range(len(codes)):
+        parity = BRANCH_SUBSET[2 * state] & 1
+        code_bin = bins_if_even[t] + parity
+        if cursors[code_bin] == ends[code_bin]:
+            raise ValueError("a stream of codes ends early")
+        codes[t] = 2 * symbols[cursors[code_bin]] + parity
+        cursors[code_bin] += 1
+        bit = codes[t] & 3 != BRANCH_SUBSET[2 * state]  # the code's subset shows which branch was taken
+        state = (2 * state + bit) % TRELLIS_STATES
+    return codes
+
+
+class TrellisReader:
+    """Takes each matrix's codes out of the shared bins, in the order in which they were put in."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self.arrays = arrays
+        self.bins = [arrays.get(f"stream:{index}", np.zeros(0, np.int16)).ravel() for index in range(CODE_BINS)]
+        self.bounds = np.cumsum([0, *map(len, self.bins)])
+        self.cursors = self.bounds[:-1].copy()
+
+    def matrices(self) -> Iterator[tuple[str, np.ndarray]]:
+        symbols = np.concatenate(self.bins, dtype=np.int16)
+        for name in names_with(self.arrays, ":row_steps"):
+            yield name, follow_trellis(even_bins(self.arrays, name), symbols, self.cursors, self.bounds[1:])
+
+
+def names_with(arrays: Arrays, suffix: str) -> list[str]:
+    return [key.removesuffix(suffix) for key in arrays if key.endswith(suffix)]
+
+
+def dequantize(arrays: Arrays) -> dict[str, Tensor]:
+    """Integer arithmetic and single roundings only, so that every machine gets the same bits."""
+
+    def scaled(codes: str, step: str) -> np.ndarray:
+        return arrays[codes] * np.broadcast_to(arrays[step].astype(np.float32), arrays[codes].shape)
+
+    weights = {name: array.astype(np.float32) for name, array in arrays.items() if ":" not in name}
+    for name in names_with(arrays, ":codes"):
+        weights[name] = scaled(f"{name}:codes", f"{name}:step")
+        if f"{name}:left" in arrays:
+            left = scaled(f"{name}:left", f"{name}:left_step")
+            right = scaled(f"{name}:right", f"{name}:right_step")
+            for column, row in zip(left.T, right, strict=True):  # a matrix product could round differently elsewhere
+                weights[name] += np.outer(column, row)
+    for name, codes in TrellisReader(arrays).matrices():
+        row_steps = from_log_scale(arrays[f"{name}:row_steps"])
+        column_steps = from_log_scale(arrays[f"{name}:column_steps"])
+        weights[name] = np.outer(row_steps, column_steps)
+        weights[name].ravel()[antidiagonal_order(*weights[name].shape)] *= codes
+    return {name: torch.from_numpy(weight) for name, weight in weights.items()}
+
+
+# ======================================================================================================================
+# 7. Artifact
+# ======================================================================================================================
+
+ARTIFACT_MAGIC = b"GOLF"
+ARTIFACT_FORMAT = 2
+FILE_HEAD = struct.Struct("<4sI32s")  # magic, format, SHA-256 of all that follows
+
+
+def export_artifact(checkpoint: Checkpoint, metadata: ModelMetadata, room: int, cap: int) -> bytes:
+    """`room` is the bytes that the script leaves under the cap."""
+    export = make_settings(metadata.settings).export
+    if export.quantizer == "int6":
+        return pack_artifact(metadata, quantize_int6(checkpoint, export))
+    quantize = trellis_quantizer(checkpoint)
+    count = sum(weight.numel() for name, weight in checkpoint.weights.items() if is_matrix(name))
+    return fill_budget(lambda coarseness: pack_artifact(metadata, quantize(coarseness)), count, room, 0.0005 * cap)
+
+
+def entropy_model(counts: Sequence[int]) -> Any:
+    """Of one array, from its histogram. Both ends build it from the same integers, so it has the same bits."""
+    at_least_two = np.array([*counts, 0], np.float64)
+    return constriction.stream.model.Categorical(at_least_two, perfect=False)
+
+
+def pack_artifact(metadata: ModelMetadata, arrays: Arrays) -> bytes:
+    """Integers go through ANS (Duda, 2013), each array under its own histogram, or zstd. The rest goes through xz.
+
+    decode_artifact, in Part II, is the inverse, followed by `dequantize`.
+    """
+    index: dict[str, dict[str, Any]] = {name: {"shape": array.shape} for name, array in arrays.items()}
+    integers = {name: array.ravel() for name, array in arrays.items() if array.dtype != np.float16}
+    if metadata.settings.get("COMPRESSOR") == "zstd":
+        for name in integers:
+            index[name]["zstd"] = True
+        joined = np.concatenate(list(integers.values()), dtype=np.int8, casting="safe")
+        coded = zstandard.compress(joined.tobytes(), 22)
+    else:
+        coder = constriction.stream.stack.AnsCoder()
+        for name, array in reversed(integers.items()):  # ANS is a stack
+            lowest = int(array.min())
+            symbols = array.astype(np.int32) - lowest
+            counts = np.bincount(symbols).tolist()
+            index[name] |= {"lowest": lowest, "counts": counts}
+            coder.encode_reverse(symbols, entropy_model(counts))
+        coded = coder.get_compressed().astype("<u4").tobytes()
+
+    header = json.dumps({"card": vars(metadata), "arrays": index}, separators=(",", ":")).encode()
+    floats = b"".join(array.astype("<f2").tobytes() for name, array in arrays.items() if name not in integers)
+    byte_planes = floats[::2] + floats[1::2]  # apart from the noisy low bytes, the high ones compress
+    compressed = lzma.compress(header + b"\0" + byte_planes)
+    body = struct.pack("<I", len(compressed)) + compressed + coded
+    return FILE_HEAD.pack(ARTIFACT_MAGIC, ARTIFACT_FORMAT, hashlib.sha256(body).digest()) + body
+
+
+def load_model(metadata: ModelMetadata, weights: Mapping[str, Tensor], runtime: Runtime) -> GPT:
+    model = GPT(metadata.config, runtime.score_dtype, runtime.kernels)
+    model.load_state_dict(weights)
+    return model.requires_grad_(False).to(runtime.device)
+
+
+# ======================================================================================================================
+# 8. Evaluation
+# ======================================================================================================================
+# Test-time training (TTT; also known as dynamic evaluation, Krause and others, 2018). Each document gets its own LoRA
+# adapters, which start by adding nothing. By default there is one on the keys, one on the head, and two bypasses: from
+# the attention's input to its output, and from the MLP's input to its output. For each chunk of the document in turn:
+#   1. The model, with the adapters as they stand, reads the window that ends with the chunk.
+#   2. Its distributions for the chunk's targets are final, and go to the scorers.
+#   3. Only then do the adapters take one AdamW step on those targets.
+# The adapters are dropped when the document ends, and the model's own weights stay as they are. So documents do not
+# depend on each other, and ranks take them in batches of similar length. The exception, off by default, is phased TTT
+# (#1854): between phases, all weights take an epoch of SGD on the documents that have been scored.
+#
+# The scorers do carry state from one document to the next. So the batches keep only a few numbers of each
+# distribution, and rank 0 replays those through the scorers in the stream's own order. Part II plans this as a
+# Schedule. Each batch is a job, which the first free rank takes from a JobQueue. A stretch is a run of consecutive
+# documents, and is replayed once the jobs that hold them are done. Batches and ranks change a score only through
+# floating-point error.
+
+# ---- Bits per byte ---------------------------------------------------------------------------------------------------
+# The tokenizer is part of the data set: SentencePiece, after a reversible transform (CaseOps) that lowers capitals and
+# puts a marker token before them. BPB divides by the bytes of the text as it was before that transform. A sidecar file
+# beside the validation tokens gives each token's share of them, which is 0 for a marker and for BOS.
+
+
+@dataclass(frozen=True)
+class Split:
+    """Validation text. A document's targets run up to and including the next BOS."""
+
+    tokens: np.ndarray  # [N + 1], starting with a BOS
+    target_bytes: np.ndarray  # [N], of the original text: from the data set's sidecar files, or else piece_bytes
+    whole: bool = True  # or else it is a subset
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        """Each document's first position. A BOS at the very end starts none."""
+        return np.flatnonzero(self.tokens[:-1] == BOS)
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.starts, append=len(self.target_bytes))
+
+    def head(self, documents: int, targets: int) -> Split:
+        """At most so many documents and targets; 0 sets no limit."""
+        stop = len(self.target_bytes)
+        if 0 < documents < len(self.starts):
+            stop = int(self.starts[documents])
+        if targets:
+            stop = min(stop, targets)
+        whole = self.whole and stop == len(self.target_bytes)
+        return Split(self.tokens[: stop + 1], self.target_bytes[:stop], whole)
+
+
+def piece_bytes(tokenizer: sentencepiece.SentencePieceProcessor, tokens: np.ndarray) -> np.ndarray:
+    """The contest's byte count of each target, for shards without a sidecar. A piece spells a space as U+2581."""
+    ids = range(tokenizer.vocab_size())
+    pieces = [tokenizer.id_to_piece(i) for i in ids]
+    silent = np.array([tokenizer.is_control(i) or tokenizer.is_unknown(i) or tokenizer.is_unused(i) for i in ids])
+    texts = [piece.removeprefix("▁").replace("▁", " ") for piece in pieces]
+    lengths = np.array([1 if tokenizer.is_byte(i) else len(texts[i].encode()) for i in ids], np.uint16)
+    # A leading space counts, except at the start of a document, where the tokenizer has put it.
+    has_space = np.array([piece.startswith("▁") for piece in pieces])
+    counts_space = has_space[tokens[1:]] & ~silent[tokens[:-1]]
+    return (lengths * ~silent)[tokens[1:]] + counts_space
+
+
+@dataclass(frozen=True)
+class Score:
+    """The one definition of BPB."""
+
+    nats: float
+    tokens: int
+    bytes: int
+
+    @staticmethod
+    def total(nats: np.ndarray, split: Split) -> Score:
+        """Of the split's first len(nats) targets."""
+        text_bytes = int(split.target_bytes[: len(nats)].sum(dtype=np.int64))
+        return Score(float(nats.sum(dtype=np.float64)), len(nats), text_bytes)
+
+    @property
+    def loss(self) -> float:
+        return self.nats / self.tokens
+
+    @property
+    def bpb(self) -> float:
+        return self.nats / math.log(2) / self.bytes
+
+    def __str__(self) -> str:
+        return f"val_loss:{self.loss:.8f} val_bpb:{self.bpb:.8f}"
+
+
+Losses = dict[str, np.ndarray]  # by scorer, the nats of each target
+
+
+class Evaluation(NamedTuple):
+    scores: dict[str, Score]  # by scorer
+    quantized: Score  # a diagnostic, without TTT or scorers
+    seconds: float
+    steps: int  # that the model was trained for
+    losses: Losses  # on rank 0 only
+
+
+def evaluate_artifact(artifact: bytes, dataset: Dataset, settings: Settings, runtime: Runtime) -> Evaluation:
+    clock = Clock(runtime).start()
+    metadata, _, weights = decode_artifact(artifact)
+    model = load_model(metadata, weights, runtime)
+    with clock.paused():  # to compile, on synthetic tokens
+        evaluator = Evaluator(model, metadata.looped, settings, runtime, dataset.spellings())
+        warm_up_evaluator(evaluator)
+    graphs = graphs_compiled()
+    split = load_validation(dataset, settings.model.vocab_size).head(settings.run.val_docs, settings.run.val_tokens)
+    losses = evaluator.evaluate(split, clock)
+    scores = on_rank_zero(lambda: total_scores(losses, evaluator, split))
+    runtime.log(f"eval_seconds:{clock.stop():.2f} {runtime.costs(graphs)}")
+
+    diagnostic_clock = Clock(runtime).start()
+    quantized = scores["control"]
+    if settings.score.ttt_enabled or settings.score.eval_stride:
+        quantized = plain_score(model, metadata.looped, split, settings, runtime)
+    runtime.log(f"diagnostic quantized {quantized} time:{diagnostic_clock.stop():.1f}s")
+    return Evaluation(scores, quantized, clock.spent, metadata.steps, losses)
+
+
+def total_scores(losses: Losses, evaluator: Evaluator, split: Split) -> dict[str, Score]:
+    """Add up and log each scorer's losses."""
+    score = evaluator.score
+    log = evaluator.runtime.log
+    targets = len(split.target_bytes)
+    limits = {name: scorer.limit for name, scorer in evaluator.scorers.by_name.items()}
+    scores = {name: Score.total(losses[name][: limits.get(name)], split) for name in score.scorers}
+    for name, total in scores.items():
+        subset = f" subset_tokens:{total.tokens}" if total.tokens < targets else ""
+        log(f"scorer:{name} ttt:{score.ttt_enabled:d} {total}{subset}")
+    for scorer in evaluator.scorers.by_name.values():
+        if summary := scorer.summary(losses, split):
+            log(summary)
+    # Most entries report the score of a whole multiple of their context.
+    cut = Score.total(losses[score.headline][: targets - targets % score.eval_seq_len], split)
+    if cut.bytes:
+        log(f"cut_to_context {cut} tokens:{cut.tokens} bytes:{cut.bytes}")
+    return scores
+
+
+def plain_score(model: GPT, looped: bool, split: Split, settings: Settings, runtime: Runtime) -> Score:
+    """Without TTT, a sliding window or scorers."""
+    plain = dataclasses.replace(settings, score=settings.score.plain())
+    losses = Evaluator(model, looped, plain, runtime, []).evaluate(split)
+    return on_rank_zero(lambda: Score.total(losses["control"], split))
+
+
+# ---- Test-time training ----------------------------------------------------------------------------------------------
+
+
+def adapter_step(weights: Tensor, squares: Tensor, grad: Tensor, scheduled: Tensor) -> None:
+    """AdamW without momentum. `scheduled` holds the numbers that change from step to step, so nothing recompiles."""
+    lr, decay_factor, beta2, bias_correction = scheduled
+    squares.lerp_(grad.float().square(), 1 - beta2)
+    # weights = decay_factor * weights - lr * grad / (sqrt(squares / bias_correction) + 1e-10)
+    weights.mul_(decay_factor).addcdiv_(grad, (squares / bias_correction).sqrt_().add_(1e-10).div_(-lr))
+
+
+class Adapters:
+    """The LoRA weights of a batch of documents, and their optimizer.
+
+    Every visit has its own adapters, even of a looped layer, and so has the head. A document's are one flat row:
+    every A, then every B. A starts random and B zero.
+    """
+
+    def __init__(self, config: ModelSettings, visits: int, settings: Settings, runtime: Runtime) -> None:
+        self.score = score = settings.score
+        self.runtime = runtime
+        self.seed = settings.run.seed
+        self.visits = visits
+        choices = [
+            ("query", config.model_dim, score.ttt_q_lora),
+            ("key", config.kv_dim, score.ttt_k_lora),
+            ("value", config.kv_dim, score.ttt_v_lora),
+            ("attn_out", config.model_dim, score.ttt_o_lora),
+            ("mlp_down", config.model_dim, score.ttt_mlp_lora),
+        ]
+        # (visit, matrix, its outputs). The head counts as one more visit.
+        self.sites = [(visit, name, outputs) for visit in range(visits) for name, outputs, on in choices if on]
+        self.sites.append((visits, "embedding", config.vocab_size))
+        a_shapes = [(score.ttt_lora_rank, config.model_dim)] * len(self.sites)
+        b_shapes = [(outputs, score.ttt_lora_rank) for _, _, outputs in self.sites]
+        self.shapes = a_shapes + b_shapes
+        self.a_numel = sum(map(math.prod, a_shapes))
+        self.numel = sum(map(math.prod, self.shapes))
+        self.scale = torch.full((), score.ttt_lora_alpha / score.ttt_lora_rank, device=runtime.device)
+        self.a_bound = config.model_dim**-0.5
+        self.random_values = torch.zeros(0, device=runtime.device)
+        self.warm_a: Tensor | None = None  # set by a phase, under TTT_WARM_START_A
+
+    def initial_a(self, document: int) -> Tensor:
+        """Document i reads one seeded sequence from offset i, whatever its batch, its rank or the device."""
+        if self.warm_a is not None:
+            return self.warm_a
+        if len(self.random_values) < document + self.a_numel:
+            count = 2 * (document + self.a_numel)
+            values = np.random.default_rng(self.seed).uniform(-self.a_bound, self.a_bound, count)
+            self.random_values = self.runtime.upload(values.astype(np.float32))
+        return self.random_values[document : document + self.a_numel]
+
+    def reset(self, documents: Sequence[int]) -> None:
+        every_a = torch.stack([self.initial_a(document) for document in documents])
+        self.weights = F.pad(every_a, (0, self.numel - self.a_numel))  # [documents, numel]
+        self.squares = torch.zeros_like(self.weights)  # AdamW's second moment
+        self.steps = 0
+
+    def attach(self, documents: int, dtype: torch.dtype) -> list[LoRA]:
+        """The adapters of the first so many documents, for each visit and then for the head."""
+        self.attached = self.weights[:documents].to(dtype).detach().requires_grad_()
+        parts = self.attached.split([math.prod(shape) for shape in self.shapes], 1)
+        factors = [part.unflatten(1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+        by_visit: list[dict[str, tuple[Tensor, Tensor]]] = [{} for _ in range(self.visits + 1)]
+        for index, (visit, name, _) in enumerate(self.sites):
+            by_visit[visit][name] = (factors[index], factors[len(self.sites) + index])
+        return [LoRA(by_name, self.scale) for by_name in by_visit]
+
+    def learn(self, log_probs: Tensor, targets: Tensor, update: Callable[..., None]) -> None:
+        """One step for each of the first documents, on the mean loss of its targets [documents, chunk]."""
+        score = self.score
+        documents, chunk_size = targets.shape
+        # 1, unless chunks grow. A chunk k times as long has sqrt(k) times less noise in its mean gradient. Scaling the
+        # loss and the rate by sqrt(k) keeps the second moment level, and each token's influence the same.
+        growth = (chunk_size / score.ttt_chunk_size) ** 0.5
+        # A sum over documents, whose adapters are separate: each gets the gradient of its own loss.
+        loss = log_probs[:documents].gather(-1, targets[..., None]).sum() * (-growth / chunk_size)
+        (grad,) = torch.autograd.grad(loss, self.attached)
+
+        self.steps += 1
+        lr = score.ttt_lora_lr * growth
+        decay_factor = 1 - lr * growth * score.ttt_weight_decay  # k times the decay, for k times the tokens
+        scheduled = np.array([lr, decay_factor, score.ttt_beta2, 1 - score.ttt_beta2**self.steps], np.float32)
+        flat = (tensor[:documents].flatten().detach() for tensor in (self.weights, self.squares, grad))
+        update(*flat, self.runtime.upload(scheduled))
+
+
+class DocumentReader:
+    """The model on a batch of documents, a chunk at a time: `predict` the chunk, and then `learn` from it.
+
+    Scoring in batches and scoring token by token both go through this class.
+    """
+
+    def __init__(self, evaluator: Evaluator, documents: Sequence[int]) -> None:
+        self.evaluator = evaluator
+        self.model = evaluator.model
+        self.adapters = evaluator.adapters
+        if self.adapters:
+            self.adapters.reset(documents)
+        self.matrices = [cast(Layer, layer).matrices(self.model.dtype) for layer in self.model.layers]
+        self.past: list[Any] = []  # under TTT_RECOMPUTE: by visit, the keys and values up to the chunk
+        self.caches: list[KVCache] = []  # by visit, those of the last forward pass
+
+    def predict(self, ids: Tensor, scored: int, keep_keys: bool = False) -> Tensor:
+        """ln p [B, scored, V] after each of the last `scored` tokens of the windows ids [B, T]."""
+        earlier = ids.size(1) - scored
+        cached = max(0, earlier - self.evaluator.recompute)  # 0 by default
+        caches = []
+        if cached:
+            # `past` ends where the chunk begins. Contiguous, or each stride would be a new compiled graph.
+            caches = [KVCache(past[:, : len(ids), -earlier:][:, :, :cached].contiguous()) for past in self.past]
+        elif keep_keys or self.evaluator.score.ttt_uses_kv_cache:
+            caches = [KVCache(None) for _ in self.evaluator.visits]
+        return self.run_model(ids, scored, cached, caches)
+
+    def predict_next(self, ids: Tensor) -> Tensor:
+        """ln p [B, 1, V] for windows that are one token longer than in the last call, which kept its keys.
+
+        Within a chunk the adapters and the window's start stay put, so only the new token needs to be run.
+        """
+        return self.run_model(ids, 1, ids.size(1) - 1, [KVCache(cache.latest) for cache in self.caches])
+
+    def run_model(self, ids: Tensor, scored: int, cached: int, caches: list[KVCache]) -> Tensor:
+        visits = self.evaluator.visits
+        loras = self.adapters.attach(len(ids), self.model.dtype) if self.adapters else [None] * (len(visits) + 1)
+        self.caches = caches
+        attachments = [
+            Attachments(lora=loras[visit], kv_cache=caches[visit] if caches else None, matrices=self.matrices[index])
+            for visit, index in enumerate(visits)
+        ]
+        layout = AttentionLayout(torch.arange(ids.size(1), device=ids.device)[None], cached=cached)
+        state = self.model(ids, layout, visits, attachments, self.evaluator.compiler.run_layer)
+        return self.model.logits(state[:, -scored:], loras[-1]).log_softmax(-1)
+
+    def learn(self, log_probs: Tensor, targets: Tensor) -> None:
+        """From the chunk that `predict` has just given `log_probs` for."""
+        assert self.adapters
+        self.past = [cache.latest for cache in self.caches]
+        self.adapters.learn(log_probs, targets, self.evaluator.compiler.adapter_step)
+
+
+# ---- The scoring loop ------------------------------------------------------------------------------------------------
+
+PHASE_STEP_TOKENS = 32768
+PHASE_LR = 0.001
+PHASE_MOMENTUM = 0.9
+
+# Sees the model's ln p [n, V] on its way to the scorers, with the positions [n] and which of them are no padding.
+Inspector = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Chunk(NamedTuple):
+    """Positions within a document. The model reads those from `first` to `end`, and scores from `begin` to `end`."""
+
+    first: int
+    begin: int
+    end: int
+
+
+class ScoringStep(NamedTuple):
+    """One chunk of a batch, whose documents come longest first."""
+
+    chunk: Chunk
+    live: int  # the first so many documents are run
+    learners: int  # the first so many go on past the chunk, and so learn from it
+
+
+class OpenBatch(NamedTuple):
+    reader: DocumentReader
+    starts: Tensor  # [B, 1]: where each document starts in the stream
+    ends: Tensor  # [B, 1]
+
+
+class Evaluator:
+    """Scores a split in batches, with `evaluate`, or a stream token by token, with `stepwise`.
+
+    A run leaves the last two arguments alone. They are for tools that examine it: `extra_scorers` join those of the
+    settings, and `inspector` may watch or replace what the scorers get from the model.
+    """
+
+    def __init__(
+        self,
+        model: GPT,
+        looped: bool,
+        settings: Settings,
+        runtime: Runtime,
+        spellings: Sequence[bytes],
+        extra_scorers: Mapping[str, Callable[[ScorerSetup], Scorer]] | None = None,
+        inspector: Inspector | None = None,
+    ) -> None:
+        self.score = score = settings.score
+        self.runtime = runtime
+        self.spellings = spellings
+        self.extra_scorers = extra_scorers
+        self.inspector: Inspector = inspector or (lambda log_probs, positions, real: log_probs)
+        self.visits = model.config.visits(looped)
+        self.window = score.ttt_eval_seq_len if score.ttt_enabled else score.eval_seq_len
+        self.recompute = score.ttt_recompute if score.ttt_uses_kv_cache else self.window
+        self.adapters = Adapters(model.config, len(self.visits), settings, runtime) if score.ttt_enabled else None
+        self.compiler = TTTCompiler(score.ttt_enabled and runtime.flash and runtime.compiles(repays_on_cpu=False))
+        self.memory = min(gather(runtime.memory))  # all ranks must form the same batches
+
+        prefix = score.phased_ttt_prefix_docs if score.ttt_enabled else 0
+        phases = score.phased_ttt_num_phases
+        self.phase_ends = sorted({prefix * phase // phases for phase in range(1, phases + 1)} - {0})  # in documents
+        self.model = copy.deepcopy(model) if self.phase_ends else model  # phases change the weights
+
+    def chunk_size(self, position: int) -> int:
+        """By the position alone, since where a document ends is in the future."""
+        score = self.score
+        if not score.ttt_enabled:
+            return score.eval_stride if position and score.eval_stride else self.window
+        grown = min(int(score.ttt_chunk_growth * position), score.ttt_max_chunk, self.window)
+        return max(score.ttt_chunk_size, grown - grown % 8)
+
+    def chunks(self) -> Iterator[Chunk]:
+        """The same endless sequence for every document."""
+        begin = 0
+        while True:
+            end = begin + self.chunk_size(begin)
+            yield Chunk(max(0, end - self.window), begin, end)
+            begin = end
+
+    def steps(self, lengths: np.ndarray) -> Iterator[ScoringStep]:
+        """Of a batch of documents of these lengths."""
+        longest = int(lengths[0])
+        for first, begin, end in itertools.takewhile(lambda chunk: chunk.begin < longest, self.chunks()):
+            live = int((lengths > begin).sum())
+            if self.compiler.enabled:  # its graphs take two rows or more, so a finished document rides along
+                live = min(max(live, 2), len(lengths))
+            learners = int((lengths > end).sum()) if self.adapters else 0
+            yield ScoringStep(Chunk(first, begin, min(end, longest)), live, learners)
+
+    def take_step(self, step: ScoringStep, batch: OpenBatch, observations: Observations) -> None:
+        """Score a chunk of each live document, and only then learn from it."""
+        first, begin, end = step.chunk
+        wanted = batch.starts[: step.live] + torch.arange(first, end, device=batch.starts.device)  # [live, T]
+        # Past its end a document repeats its last input. That padding is neither scored nor learnt from.
+        positions = torch.minimum(wanted, batch.ends[: step.live] - 1)
+        scored = positions[:, begin - first :]
+        real = (positions == wanted)[:, begin - first :]
+        with torch.set_grad_enabled(self.compiler.enabled or step.learners > 0):
+            log_probs = batch.reader.predict(observations.tokens[positions], end - begin)
+            final = self.inspector(log_probs.detach().flatten(0, 1), scored.flatten(), real.flatten())
+            observations.keep(final, scored.flatten(), real.flatten())
+            if step.learners:
+                batch.reader.learn(log_probs, observations.tokens[scored[: step.learners] + 1])
+
+    def open_batch(self, split: Split, documents: np.ndarray, observations: Observations) -> OpenBatch:
+        upload = self.runtime.upload
+        starts = split.starts[documents]
+        ends = starts + split.lengths[documents]
+        positions = [np.arange(start, end) for start, end in sorted(zip(starts, ends, strict=True))]
+        observations.open_batch(upload(np.concatenate(positions)))
+        return OpenBatch(DocumentReader(self, documents.tolist()), upload(starts)[:, None], upload(ends)[:, None])
+
+    def score_batch(self, split: Split, documents: np.ndarray, observations: Observations) -> None:
+        batch = self.open_batch(split, documents, observations)
+        for step in self.steps(split.lengths[documents]):
+            self.take_step(step, batch, observations)
+
+    def end_phase(self, tokens: np.ndarray, last_a: Tensor) -> None:
+        """One epoch of SGD for all weights on the tokens scored so far. `last_a` is the last document's final A."""
+        runtime = self.runtime
+        model = self.model
+        if self.adapters and self.score.ttt_warm_start_a:
+            self.adapters.warm_a = last_a
+        row_tokens = max(self.window, PHASE_STEP_TOKENS // 8)  # the same rows for any number of ranks
+        shape = RowShape(row_tokens, self.window, segments=row_tokens, padded=False)
+        weights = list(model.requires_grad_().parameters())
+        optimizer = torch.optim.SGD(weights, PHASE_LR, PHASE_MOMENTUM)
+        starts = range(0, len(tokens) - 1, PHASE_STEP_TOKENS)
+        for step, start in enumerate(starts):
+            batch = tokens[start : start + PHASE_STEP_TOKENS + 1]
+            for weight in weights:
+                weight.grad = torch.zeros_like(weight)
+            for host_row in shape.pack(batch)[runtime.rank :: runtime.world]:
+                row = shape.upload(host_row, runtime)
+                loss = model.summed_loss(model(row.ids, row.layout, self.visits), row.targets) / (len(batch) - 1)
+                loss.backward()
+            for weight in weights:
+                runtime.sum_(cast(Tensor, weight.grad))
+            nn.utils.clip_grad_norm_(weights, 1.0)
+            optimizer.param_groups[0]["lr"] = PHASE_LR * (1 + math.cos(math.pi * step / len(starts))) / 2
+            optimizer.step()
+        model.requires_grad_(False).zero_grad()
+
+    def score_jobs(
+        self, split: Split, observations: Observations, schedule: Schedule, queue: JobQueue
+    ) -> Iterator[int]:
+        """Score this rank's share of the batches, a phase at a time, and yield each one's number once it is done."""
+        for phase in schedule.phases:
+            last = phase.documents[-1]
+            last_a = torch.zeros(self.adapters.a_numel if self.adapters else 0, device=self.runtime.device)
+            for job in queue.take(phase.jobs):
+                documents = schedule.batches[job]
+                self.score_batch(split, documents, observations)
+                queue.hand_in(job, observations.close_batch())
+                if self.adapters and last in documents:
+                    last_a += self.adapters.weights[documents.tolist().index(last), : len(last_a)]
+                yield job
+            if phase is not schedule.phases[-1]:
+                self.end_phase(split.tokens[: split.starts[last + 1] + 1], self.runtime.sum_(last_a))
+
+    def make_scorers(self, capacity: int) -> Scorers:
+        return Scorers(ScorerSetup(self.score, self.spellings, capacity, self.runtime.device), self.extra_scorers)
+
+    def evaluate(self, split: Split, clock: Clock | None = None) -> Losses:
+        """Each scorer's loss at each target. The scorers run on rank 0, so the other ranks get nothing."""
+        runtime = self.runtime
+        is_rank_zero = runtime.rank == 0
+        span = Span(split.tokens[:-1], split.tokens[1:, None])
+        scorers = self.scorers = self.make_scorers(len(span.targets))
+        lookups = scorers.look_up_queries(span) if is_rank_zero else []
+        queries = [runtime.share(lookups[i]["queries"] if is_rank_zero else None) for i in range(len(scorers.by_name))]
+        tokens = runtime.upload(split.tokens.astype(np.int64))
+        observations = Observations(tokens, scorers, queries, self.model.config.vocab_size)
+        schedule = plan_schedule(self, split.lengths)
+        queue = JobQueue(runtime)
+        monitor = EvalMonitor(token_passes(self, split.lengths), schedule, runtime, clock)
+
+        lookups = scorers.look_up_rest(span, lookups) if is_rank_zero else []
+        replay = Replay(split, schedule, observations, lookups, queue)
+        for _ in self.score_jobs(split, observations, schedule, queue):
+            monitor.note_batch()
+            if is_rank_zero:
+                replay.catch_up(wait=False)
+                monitor.project(replay)
+        if is_rank_zero:
+            replay.catch_up(wait=True)
+            monitor.project(replay)
+        queue.close()
+        monitor.close(replay)
+        if fault := gather(replay.fault)[0]:
+            raise RunError(fault)
+        return replay.losses
+
+    def stepwise(self, capacity: int) -> StepwiseScorer:
+        """For a stream of at most `capacity` targets."""
+        return StepwiseScorer(self, capacity)
+
+
+class Observations:
+    """What the scorers keep of each distribution of a batch. All V numbers of every position would not fit."""
+
+    def __init__(self, tokens: Tensor, scorers: Scorers, queries: Sequence[Tensor], vocab_size: int) -> None:
+        self.tokens = tokens  # [N + 1], the stream
+        self.scorers = scorers
+        self.queries = queries  # by scorer [N, Q]: uint16 tokens, held in int16
+        sample = self.observe(tokens.new_zeros(1, vocab_size).float(), tokens.new_zeros(1))
+        self.widths = [observed.size(1) for observed in sample]
+
+    def open_batch(self, positions: Tensor) -> None:
+        """`positions` are all that the batch will score, in rising order."""
+        self.positions = positions
+        self.kept = torch.zeros(len(positions) + 1, sum(self.widths), device=positions.device)  # a row for the padding
+        self.times_scored = self.kept.new_zeros(len(positions))
+
+    def observe(self, log_probs: Tensor, positions: Tensor) -> list[Tensor]:
+        queries = [ids[positions].long() & 0xFFFF for ids in self.queries]
+        targets = self.tokens[positions + 1, None]  # the distributions are final by now
+        return self.scorers.observe(log_probs, targets, queries)
+
+    def keep(self, log_probs: Tensor, positions: Tensor, real: Tensor) -> None:
+        rows = torch.searchsorted(self.positions, positions)
+        observed = torch.cat(self.observe(log_probs, positions), 1)
+        self.kept.index_copy_(0, rows.where(real, len(self.positions)), observed)
+        self.times_scored.index_add_(0, rows, real.float())
+
+    def close_batch(self) -> Tensor:
+        """On the host, a row for each position: how often it was scored, and then what was kept."""
+        return torch.cat([self.times_scored[:, None], self.kept[:-1]], 1).cpu()
+
+
+class Replay:
+    """What rank 0 does between its own batches: run the scorers over the stream, as far as the ranks have scored it."""
+
+    def __init__(
+        self, split: Split, schedule: Schedule, observations: Observations, lookups: list[Lookups], queue: JobQueue
+    ) -> None:
+        self.split = split
+        self.batches = schedule.batches
+        self.remaining = list(schedule.stretches)
+        self.observations = observations
+        self.lookups = lookups
+        self.queue = queue
+        self.arrived: dict[int, Tensor] = {}  # by document, its rows of Observations.close_batch
+        self.losses: Losses = {}
+        self.replayed = 0  # targets
+        self.seconds = 0.0
+        self.fault = ""  # raised at the end, since the other ranks wait until their results are collected
+
+    def catch_up(self, wait: bool) -> None:
+        while self.remaining and (wait or self.queue.done(self.remaining[0].jobs)):
+            stretch = self.remaining.pop(0)
+            for job in stretch.jobs:
+                self.collect(job)
+            started = time.perf_counter()
+            self.advance(torch.cat([self.arrived.pop(document) for document in stretch.documents]))
+            self.seconds += time.perf_counter() - started
+
+    def collect(self, job: int) -> None:
+        documents = np.sort(self.batches[job])
+        lengths = self.split.lengths[documents].tolist()
+        rows = self.queue.collect(job, (sum(lengths), 1 + sum(self.observations.widths)))
+        self.arrived.update(zip(documents.tolist(), rows.split(lengths), strict=True))
+
+    def advance(self, rows: Tensor) -> None:
+        """Replay the next len(rows) positions of the stream."""
+        if not (rows[:, 0] == 1).all():
+            self.fault = "Some targets were not scored exactly once. This is a fault in train_gpt.py."
+        elif not rows.sum().isfinite():
+            self.fault = "Some scores are not finite. If TTT is on, lower TTT_LORA_LR."
+        if self.fault:
+            return
+        here = slice(self.replayed, self.replayed + len(rows))
+        span = Span(self.split.tokens[: here.stop], self.split.tokens[1:, None][here])
+        lookups = [rows_of(found, here) for found in self.lookups]
+        observed = rows.to(self.observations.tokens.device)[:, 1:].split(self.observations.widths, 1)
+        for name, losses in self.observations.scorers.replay(span, lookups, observed).items():
+            if name not in self.losses:
+                self.losses[name] = np.empty(len(self.split.target_bytes))
+            self.losses[name][here] = losses[:, 0]
+        self.replayed = here.stop
+
+
+class StepwiseScorer:
+    """The evaluation as a decoder must do it: `offer` gives whole distributions, and then `reveal` takes the token.
+
+    It never holds a token of the future, and learns that a document has ended from the next BOS. So if its losses are
+    those of Evaluator.evaluate, these are causal. `golf prove` and `golf audit` check that they are.
+    """
+
+    def __init__(self, evaluator: Evaluator, capacity: int) -> None:
+        self.evaluator = evaluator
+        self.scorers = evaluator.make_scorers(capacity)
+        self.tokens = np.full(capacity + 1, BOS, np.uint16)
+        self.position = 0
+        self.documents = 0  # opened so far
+
+    def offer(self) -> Losses:
+        """By scorer, the loss [V] that each token would cost as the next target."""
+        known = self.tokens[: self.position + 1]
+        log_probs = self.predict(known)
+        position = torch.full((1,), self.position, device=log_probs.device)
+        self.log_probs = self.evaluator.inspector(log_probs, position, torch.ones_like(position, dtype=torch.bool))
+        every_token = np.arange(log_probs.size(1), dtype=np.uint16)[None]
+        losses = self.scorers.score(Span(known, every_token, advance=False), self.log_probs)
+        return {name: of_each_token[0] for name, of_each_token in losses.items()}
+
+    def reveal(self, token: int) -> None:
+        self.position += 1
+        self.tokens[self.position] = token
+        target = self.tokens[None, self.position : self.position + 1]
+        self.scorers.score(Span(self.tokens[: self.position], target), self.log_probs)
+
+    def predict(self, known: np.ndarray) -> Tensor:
+        if known[-1] == BOS:
+            self.open_document(known)
+        elif self.position - self.document_start == self.chunk.end:
+            self.next_chunk(known)
+        with torch.no_grad():
+            if self.position - self.document_start == self.chunk.begin:
+                return self.reader.predict(self.window(known), 1, keep_keys=True)[0]
+            return self.reader.predict_next(self.window(known))[0]
+
+    def window(self, known: np.ndarray) -> Tensor:
+        return self.evaluator.runtime.upload(known[None, self.document_start + self.chunk.first :].astype(np.int64))
+
+    def open_document(self, known: np.ndarray) -> None:
+        adapters = self.evaluator.adapters
+        if adapters and self.documents in self.evaluator.phase_ends:
+            self.evaluator.end_phase(known, adapters.weights[0, : adapters.a_numel].clone())
+        self.reader = DocumentReader(self.evaluator, [self.documents])
+        self.documents += 1
+        self.document_start = self.position
+        self.chunks = self.evaluator.chunks()
+        self.chunk = next(self.chunks)
+
+    def next_chunk(self, known: np.ndarray) -> None:
+        if self.evaluator.adapters:  # the finished chunk is run again, this time for its gradient
+            ids = self.window(known)
+            chunk_size = self.chunk.end - self.chunk.begin
+            self.reader.learn(self.reader.predict(ids[:, :-1], chunk_size), ids[:, -chunk_size:])
+        self.chunk = next(self.chunks)
+
+
+# ======================================================================================================================
+# 9. Scorers
+# ======================================================================================================================
+# A scorer turns the model's distribution p into another, q, with the help of the stream so far. It reports its gain
+# at a target, ln q(target) - ln p(target). The scorers stand side by side: each starts from p, none feeds another or
+# the TTT gradient, and the settings name the headline before the run starts. By default that is the mixer.
+#
+# More shapes:   n  positions in a span    A  alternative targets at each    K  candidates    C  contexts
+
+Lookups = dict[str, np.ndarray]  # what a scorer read from its tables, with a row for each position
+REPLAY_SPAN = 1 << 18  # most positions at a time
+
+
+class Span(NamedTuple):
+    """The next n positions of the stream. Evaluation gives each its true target; a proof asks one about all V."""
+
+    tokens: np.ndarray  # the stream up to the last position's input
+    targets: np.ndarray  # [n, A]
+    advance: bool = True  # targets[:, 0] are the true ones: learn from each, after scoring it
+
+    @property
+    def begin(self) -> int:
+        return len(self.tokens) - len(self.targets)
+
+    @property
+    def threads(self) -> int:
+        """For tables, one to a thread. Starting threads would only slow a short span."""
+        return 16 if len(self.targets) >= 4096 else 1
+
+    def positions_in_document(self) -> np.ndarray:
+        return distances_from_bos(self.tokens, self.begin)
+
+
+class ScorerSetup(NamedTuple):
+    score: ScoreSettings
+    spellings: Sequence[bytes]  # of each token; empty when the tokenizer is not at hand
+    capacity: int  # most positions
+    device: torch.device
+
+
+class Scorer:
+    """Three stages. In each, a position's own target may only pick an entry of what the text before it has fixed."""
+
+    asks_model = True  # `look_up` may give "queries", so the model must wait for it
+    limit: int | None = None  # it scores only the first so many targets
+
+    def __init__(self, setup: ScorerSetup) -> None:
+        self.score = setup.score
+
+    def look_up(self, span: Span) -> Lookups:
+        """In the stream's order, without the model: read tables. "queries" [n, Q] are tokens to ask the model about."""
+        return {}
+
+    def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
+        """In the scoring loop, in any order and with no state: the few numbers to keep of ln p [n, V]."""
+        return log_probs.gather(1, queries)
+
+    def replay(self, span: Span, lookups: Lookups, observed: Tensor, target_log_p: np.ndarray) -> dict[str, np.ndarray]:
+        """In the stream's order again: the gains [n, A], by the name of the score. target_log_p is [n, A]."""
+        raise NotImplementedError
+
+    def summary(self, losses: Losses, split: Split) -> str:
+        """A line for the log, if it has more to say than its score."""
+        return ""
+
+    @staticmethod
+    def reads_spellings(score: ScoreSettings) -> bool:
+        return False
+
+    @staticmethod
+    def host_bytes(score: ScoreSettings) -> tuple[float, float]:
+        """For each position of web text: the memory while `look_up` runs, and that which it holds until the end."""
+        return 0, 0
+
+
+class Scorers:
+    """All the enabled scorers of one stream."""
+
+    def __init__(self, setup: ScorerSetup, extra: Mapping[str, Callable[[ScorerSetup], Scorer]] | None = None) -> None:
+        self.by_name: dict[str, Any] = {kind.names[0]: scorer_class(kind)(setup) for kind in setup.score.scorer_kinds}
+        self.by_name |= {name: make(setup) for name, make in (extra or {}).items()}
+
+    def look_up(self, span: Span) -> list[Lookups]:
+        return self.look_up_rest(span, self.look_up_queries(span))
+
+    def look_up_queries(self, span: Span) -> list[Lookups]:
+        """The look-ups that the model must wait for."""
+        no_queries = {"queries": np.zeros((len(span.targets), 0), np.uint16)}
+        scorers = self.by_name.values()
+        return [no_queries | scorer.look_up(span) if scorer.asks_model else no_queries for scorer in scorers]
+
+    def look_up_rest(self, span: Span, lookups: Sequence[Lookups]) -> list[Lookups]:
+        pairs = zip(self.by_name.values(), lookups, strict=True)
+        return [found if scorer.asks_model else found | scorer.look_up(span) for scorer, found in pairs]
+
+    def observe(self, log_probs: Tensor, targets: Tensor, queries: Sequence[Tensor]) -> list[Tensor]:
+        """ln p(target), and then what each scorer keeps."""
+        pairs = zip(self.by_name.values(), queries, strict=True)
+        return [log_probs.gather(1, targets), *(scorer.observe(log_probs, targets, ids) for scorer, ids in pairs)]
+
+    def replay(self, span: Span, lookups: Sequence[Lookups], observed: Sequence[Tensor]) -> Losses:
+        """Each scorer's loss [n, A]."""
+        parts = []
+        for start in range(0, len(span.targets), REPLAY_SPAN):
+            rows = slice(start, start + REPLAY_SPAN)
+            part = Span(span.tokens[: span.begin + rows.stop], span.targets[rows], span.advance)
+            target_log_p = as_doubles(observed[0][rows])
+            losses = {"control": -target_log_p}
+            for scorer, found, kept in zip(self.by_name.values(), lookups, observed[1:], strict=True):
+                for name, gain in scorer.replay(part, rows_of(found, rows), kept[rows], target_log_p).items():
+                    losses[name] = -target_log_p - gain
+            parts.append(losses)
+        return {name: np.concatenate([losses.pop(name) for losses in parts]) for name in list(parts[0])}
+
+    def score(self, span: Span, log_probs: Tensor) -> Losses:
+        """All three stages, for a caller that has the whole ln p [n, V] at hand."""
+
+        def on_device(ids: np.ndarray) -> Tensor:
+            return torch.from_numpy(ids.astype(np.int64)).to(log_probs.device)
+
+        lookups = self.look_up(span)
+        queries = [on_device(found["queries"]) for found in lookups]
+        return self.replay(span, lookups, self.observe(log_probs, on_device(span.targets), queries))
+
+
+def rows_of(lookups: Lookups, rows: slice) -> Lookups:
+    return {name: values[rows] for name, values in lookups.items()}
+
+
+def as_doubles(observed: Tensor) -> np.ndarray:
+    return observed.cpu().numpy().astype(np.float64)
+
+
+def pad_rows(rows: Sequence[Any], filler: int) -> np.ndarray:
+    width = max(1, *map(len, rows))
+    return np.array([[*row] + [filler] * (width - len(row)) for row in rows], np.int32)
+
+
+@jit()
+def distances_from_bos(tokens: np.ndarray, begin: int) -> np.ndarray:
+    """For each position from `begin` on, how far it is into its document."""
+    distances = np.empty(len(tokens) - begin, np.int32)
+    start = begin
+    while start and tokens[start] != BOS:
+        start -= 1
+    for position in range(begin, len(tokens)):
+        if tokens[position] == BOS:
+            start = position
+        distances[position - begin] = position - start
+    return distances
+
+
+# ---- Count tables ----------------------------------------------------------------------------------------------------
+# A context is something that is known before the target, such as the last three tokens. A table counts which tokens
+# have followed each context. It is two hash tables that store their keys: one with an entry for each context, and
+# one for the pairs of a context and a follower other than its most frequent. Contexts are told apart by a 64-bit
+# hash. Two with the same hash would be merged whole, so the followers' counts always add up to the context's total.
+
+HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
+CONTEXT_ENTRY = np.dtype(
+    [
+        ("key", "u8"),  # 0 in an empty slot
+        ("total", "i4"),  # how often the context has occurred
+        ("top_count", "i4"),  # how often `top` has followed it
+        ("serial", "i4"),  # numbers the contexts, for the keys of their pairs
+        ("last_position", "i4"),
+        ("top", "u2"),  # the most frequent follower: the first to reach that count
+        ("latest", "u2"),  # the latest follower
+        ("run", "u2"),  # how many times in a row `latest` has followed
+        ("distinct", "u2"),  # different followers
+    ]
+)
+PAIR_ENTRY = np.dtype([("key", "u8"), ("count", "i4")])
+
+
+@jit()
+def extend_key(key: np.uint64, value: int) -> np.uint64:
+    """A context's key, from that of the context one item shorter. Key 0 stands for no context."""
+    mixed = (np.uint64(key) ^ np.uint64(value + 1)) * HASH_MULTIPLIER
+    return (mixed ^ (mixed >> np.uint64(29))) * HASH_MULTIPLIER
+
+
+@jit()
+def ngram_keys(tokens: np.ndarray, begin: int, length: int) -> np.ndarray:
+    """For each position from `begin` on, the key of the `length` tokens that end there."""
+    keys = np.zeros(len(tokens) - begin, np.uint64)
+    for start in range(max(begin, length - 1), len(tokens), 4096):  # as many as stay in the CPU's cache
+        part = keys[start - begin : start - begin + 4096]
+        for back in range(length):
+            earlier = tokens[start - back :]
+            for i in range(len(part)):
+                part[i] = extend_key(part[i], earlier[i])
+    return keys
+
+
+@jit()
+def first_slot(slots: int, key: np.uint64) -> Any:
+    return np.int64(((key >> np.uint64(32)) * np.uint64(slots)) >> np.uint64(32))
+
+
+@jit()
+def find_slot(table: np.ndarray, key: np.uint64) -> int:
+    """Where the key is, or the empty slot where it belongs."""
+    slot = first_slot(len(table), key)
+    while table[slot]["key"] and table[slot]["key"] != key:
+        slot = slot + 1 if slot + 1 < len(table) else 0
+    return slot
+
+
+@jit()
+def walk_counts(
+    contexts: np.ndarray,
+    pairs: np.ndarray,
+    entries: np.ndarray,
+    keys: np.ndarray,
+    targets: np.ndarray,
+    begin: int,
+    advance: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    """CountTable.walk. At each position in turn it reads first, and then counts the target."""
+    before = np.zeros(len(keys), CONTEXT_ENTRY)
+    counts = np.zeros(targets.shape, np.int32)
+    for i in range(len(keys)):
+        if i % 32 == 0:  # a prefetch: touched together, the next entries come from memory side by side
+            for ahead in range(i, min(i + 32, len(keys))):
+                before[ahead]["key"] = contexts[first_slot(len(contexts), keys[ahead])]["key"]
+        if not keys[i]:
+            continue
+
+        # Read.
+        entry = contexts[find_slot(contexts, keys[i])]
+        before[i] = entry  # a copy
+        pair_stem = np.uint64(entry["serial"]) << np.uint64(17)  # with a token, a key that no other pair has
+        for a in range(targets.shape[1]):
+            if targets[i, a] == entry["top"]:
+                counts[i, a] = entry["top_count"]
+            elif entry["distinct"] > 1:  # most contexts have one follower, and never touch the pairs
+                counts[i, a] = pairs[find_slot(pairs, extend_key(pair_stem, targets[i, a]))]["count"]
+        if not advance or targets[i, 0] < 0:
+            continue
+
+        # Count.
+        token = targets[i, 0]
+        count = counts[i, 0] + 1
+        if not entry["key"]:
+            entries[0] += 1
+            entry["key"] = keys[i]
+            entry["serial"] = entries[0]
+        entry["total"] += 1
+        entry["last_position"] = begin + i
+        entry["run"] = min(entry["run"] + 1, 65535) if token == entry["latest"] else 1
+        entry["latest"] = token
+        entry["distinct"] = min(entry["distinct"] + (count == 1), 65535)
+        if count > entry["top_count"]:  # it changes places with the top follower, which goes among the pairs
+            entry["top"], token = token, entry["top"]
+            entry["top_count"], count = count, entry["top_count"]
+        if count and token != entry["top"]:
+            pair = pairs[find_slot(pairs, extend_key(pair_stem, token))]
+            entries[1] += not pair["key"]
+            pair["key"] = extend_key(pair_stem, token)
+            pair["count"] = count
+    return before, counts
+
+
+@jit()
+def rehash(old: np.ndarray, new: np.ndarray) -> None:
+    for slot in range(len(old)):
+        if old[slot]["key"]:
+            new[find_slot(new, old[slot]["key"])] = old[slot]
+
+
+class CountTable:
+    MOST_LOAD = 0.75  # entries a slot
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity  # most positions; each adds at most one entry
+        self.tables = [np.zeros(0, CONTEXT_ENTRY), np.zeros(0, PAIR_ENTRY)]
+        self.entries = np.zeros(2, np.int64)  # in each of the two
+
+    def make_room(self, positions: int) -> None:
+        """Tables double as they fill, since short contexts need a small part of what the longest do."""
+        for index, table in enumerate(self.tables):
+            needed = min(self.entries[index] + positions, self.capacity) / self.MOST_LOAD + 2
+            if len(table) < needed:
+                slots = self.capacity / self.MOST_LOAD + 2
+                while slots / 2 >= needed:
+                    slots /= 2
+                self.tables[index] = returnable_zeros(math.ceil(slots), table.dtype)
+                rehash(table, self.tables[index])
+
+    def walk(self, keys: np.ndarray, span: Span) -> tuple[np.ndarray, np.ndarray]:
+        """As things stood before each position: its context's entry [n], and how often each target [n, A] had followed.
+
+        If the span advances, targets[:, 0] are counted, except where they are negative.
+        """
+        self.make_room(len(keys))
+        found = walk_counts(*self.tables, self.entries, keys, span.targets, span.begin, span.advance)
+        if span.advance and len(span.tokens) == self.capacity:
+            del self.tables  # gigabytes, at full size
+        return found
+
+
+# ---- Hedge -----------------------------------------------------------------------------------------------------------
+
+
+@jit()
+def walk_hedge(
+    gains: np.ndarray, ticks: np.ndarray, buckets: np.ndarray, state: np.ndarray, rule: tuple, advance: bool
+) -> np.ndarray:
+    """Hedge.mix. A position's gains join the weights only after it has been mixed."""
+    period, rate, most_lag = rule
+    positions, alternatives, experts = gains.shape
+    mixed = np.zeros((positions, alternatives))
+    weights = np.empty(experts)
+    for i in range(positions):
+        if ticks[i] == 0:
+            state[:] = 0
+        log_weights = state[buckets[i], 0]
+        pending = state[buckets[i], 1]  # the gains since the last update
+        if ticks[i] % period == 0:
+            for k in range(experts):
+                log_weights[k] += rate * pending[k]
+                pending[k] = 0.0
+            best = log_weights.max()
+            for k in range(experts):
+                log_weights[k] = max(log_weights[k] - best, -most_lag)
+        if gains[i].any():  # a shortcut: otherwise every expert agrees with the model, and the gain is 0
+            np.exp(log_weights, weights)
+            for a in range(alternatives):
+                total = 0.0
+                for k in range(experts):
+                    total += weights[k] * math.exp(gains[i, a, k])
+                mixed[i, a] = math.log(total / weights.sum())
+            if advance:
+                pending += gains[i, 0]
+    return mixed
+
+
+class Hedge:
+    """Mixes experts' distributions with weights that follow their past gains (Freund and Schapire, 1997).
+
+    q = sum of w[k] q[k], over the sum of w. Every `period` positions each ln w[k] grows by `rate` times the expert's
+    gain, and stays within `most_lag` of the best. The defaults are Bayes' rule, which over a whole stream loses at
+    most about ln(experts) nats to the best expert.
+    """
+
+    # For a scorer that learns how much of a fixed weight to use: each multiple is an expert.
+    WEIGHT_MULTIPLES = np.append(0, 0.5 ** np.arange(7.0))
+
+    def __init__(
+        self, experts: int, period: int = 1, rate: float = 1.0, most_lag: float = 30.0, buckets: int = 1
+    ) -> None:
+        self.rule = (period, float(rate), float(most_lag))
+        self.state = np.zeros((buckets, 2, experts))
+
+    def mix(self, gains: np.ndarray, span: Span, per_document: bool = False, buckets: Any = 0) -> np.ndarray:
+        """The gains [n, A] from the experts' [n, A, experts]. Each position uses the weights of its bucket."""
+        ticks = span.positions_in_document() if per_document else np.arange(span.begin, len(span.tokens))
+        ticks = ticks.astype(np.int64)  # the weights start afresh where this is 0
+        return walk_hedge(gains, ticks, np.zeros_like(ticks) + buckets, self.state, self.rule, span.advance)
+
+    def against_model(self, gains: np.ndarray, span: Span) -> np.ndarray:
+        """Mix one expert [n, A] with the model itself."""
+        return self.mix(np.stack([np.zeros_like(gains), gains], -1), span)
+
+
+# ---- The tilt --------------------------------------------------------------------------------------------------------
+
+
+@jit()
+def word_keys(tokens: np.ndarray, begin: int, words: int, letters: np.ndarray, starts_word: np.ndarray) -> np.ndarray:
+    """Keys of the last `words` finished words, lowered and without edge punctuation, and the open word's tokens.
+
+    `letters` [V, longest] holds each token's code points, negative for punctuation and 0 at the end.
+    """
+    keys = np.zeros(len(tokens) - begin, np.uint64)
+    finished = np.zeros(words + 1, np.uint64)  # keys of words, oldest first, and a spare place
+    empty = np.uint64(0)
+    open_tokens = empty  # three keys of the open word: its tokens,
+    open_letters = empty  # its characters from the first letter on,
+    open_stripped = empty  # and those up to its last letter so far
+    document_start = begin - distances_from_bos(tokens[: begin + 1], begin)[0]
+    for position in range(document_start, len(tokens)):
+        token = tokens[position]
+        if token == BOS or starts_word[token]:
+            if open_stripped:
+                finished[words] = open_stripped
+                for word in range(words):
+                    finished[word] = finished[word + 1]
+            open_tokens = open_letters = open_stripped = empty
+        if token == BOS:
+            finished[:] = 0
+            continue
+        open_tokens = extend_key(open_tokens, token)
+        for letter in letters[token]:
+            if letter > 0 or (letter and open_letters):
+                open_letters = extend_key(open_letters, letter)
+                if letter > 0:
+                    open_stripped = open_letters
+        key = open_tokens
+        for word in range(words):
+            key = extend_key(key ^ finished[word], 0)
+        if position >= begin:
+            keys[position - begin] = key
+    return keys
+
+
+def word_tables(spellings: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    """The last two arguments of word_keys."""
+    letters = []
+    for spelling in spellings:
+        text = spelling.decode(errors="surrogateescape").lower()  # a lone byte becomes a surrogate, and is a letter
+        text = re.sub("[\ue001-\ue004]", "", text)  # the tokenizer's case markers
+        letters.append([ord(c) if c.isalnum() or c >= "\ud800" else ~ord(c) for c in text])
+    return pad_rows(letters, 0), np.array([spelling.startswith(b" ") for spelling in spellings])
+
+
+class Hints(NamedTuple):
+    """What one source offers, at those positions of a span where it is sure enough."""
+
+    rows: np.ndarray
+    tokens: np.ndarray
+    expected_gains: np.ndarray
+    boost: float
+
+
+class HintSource(NamedTuple):
+    table: CountTable
+    keys: Callable[[np.ndarray, int], np.ndarray]  # of the contexts, from the stream and the first position
+    threshold: float  # least share of the top follower
+    boost: float
+
+    def hints(self, span: Span) -> Hints:
+        entries, _ = self.table.walk(self.keys(span.tokens, span.begin), span)
+        rows = np.flatnonzero(entries["total"])
+        shares = entries["top_count"][rows] / entries["total"][rows]
+        sure = shares >= self.threshold
+        rows = rows[sure]
+        shares = shares[sure]
+        expected_gains = shares * self.boost - np.log1p(shares * math.expm1(self.boost))
+        return Hints(rows, entries["top"][rows], expected_gains, self.boost)
+
+
+class Tilt(Scorer):
+    """#2050's scorer. A context's usual follower h is a hint, and its logit gets a boost b:
+
+        q(a) = p(a) exp(b [a = h]) / Z,   with Z = 1 + p(h) (exp(b) - 1).
+
+    That is the score "tilt". The score "hedge" mixes five tilts with other multiples of b, anew in each document.
+    """
+
+    BOOST_FACTORS = np.array([0.5, 0.75, 1.0, 1.25, 1.5])
+    HEDGE_RATE = 0.35
+
+    def __init__(self, setup: ScorerSetup) -> None:
+        self.score = score = setup.score
+        self.hedge = Hedge(len(self.BOOST_FACTORS), score.ttt_chunk_size, self.HEDGE_RATE, most_lag=math.inf)
+        tables = word_tables(setup.spellings) if self.reads_spellings(score) else ()
+
+        def last_tokens(tokens: np.ndarray, begin: int) -> np.ndarray:
+            return ngram_keys(tokens, begin, score.token_order - 1)
+
+        def open_word(tokens: np.ndarray, begin: int) -> np.ndarray:
+            return word_keys(tokens, begin, 0, *tables)
+
+        def last_words(tokens: np.ndarray, begin: int) -> np.ndarray:
+            return word_keys(tokens, begin, score.word_order - 2, *tables)
+
+        sources = [
+            HintSource(CountTable(setup.capacity), last_tokens, score.token_threshold, score.token_boost),
+            HintSource(CountTable(setup.capacity), open_word, score.within_tau, score.within_boost),
+            HintSource(CountTable(setup.capacity), last_words, score.word_tau, score.word_boost),
+        ]
+        self.sources = [source for source in sources if source.boost]
+
+    @staticmethod
+    def reads_spellings(score: ScoreSettings) -> bool:
+        return bool(score.within_boost or score.word_boost)
+
+    @staticmethod
+    def host_bytes(score: ScoreSettings) -> tuple[float, float]:
+        return 115 * sum(boost > 0 for boost in (score.token_boost, score.within_boost, score.word_boost)), 10
+
+    def look_up(self, span: Span) -> Lookups:
+        """Every source is asked at every position, and the one that expects the largest gain gives the hint."""
+        offers = list(in_threads(lambda source: source.hints(span), self.sources, span.threads))
+        count = len(span.targets)
+        hints = np.zeros(count, np.uint16)
+        boosts = np.zeros(count)  # 0 where there is no hint
+        best_gains = np.full(count, -np.inf)
+        for offer in offers:
+            better = offer.expected_gains > best_gains[offer.rows]
+            rows = offer.rows[better]
+            hints[rows] = offer.tokens[better]
+            boosts[rows] = offer.boost
+            best_gains[rows] = offer.expected_gains[better]
+        backers = np.zeros(count, np.int8)
+        for offer in offers:
+            backers[offer.rows] += offer.tokens == hints[offer.rows]
+        return {"queries": hints[:, None], "boosts": boosts + self.score.agree_add_boost * (backers > 1)}
+
+    def replay(self, span: Span, lookups: Lookups, observed: Tensor, target_log_p: np.ndarray) -> dict[str, np.ndarray]:
+        rows = np.flatnonzero(lookups["boosts"])
+        boosts = lookups["boosts"][rows, None, None] * self.BOOST_FACTORS
+        hint_p = np.exp(as_doubles(observed)[rows, None])
+        log_normalizer = np.log1p(hint_p * np.expm1(boosts))
+        is_hint = span.targets[rows] == lookups["queries"][rows]
+        gains = np.zeros((*target_log_p.shape, len(self.BOOST_FACTORS)))
+        gains[rows] = is_hint[..., None] * boosts - log_normalizer
+        return {"tilt": gains[..., 2], "hedge": self.hedge.mix(gains, span, per_document=True)}
+
+
+# ---- The mixer -------------------------------------------------------------------------------------------------------
+# Context mixing, as in Mahoney's PAQ compressors: many count tables, and a small network that learns while scoring
+# how far to trust each. It starts from nothing, and has no weights in the artifact.
+#
+# The model's K = 8 likeliest tokens are the candidates, and all other tokens are the rest. q is a mixture of
+# K + 1 + C components. Each is a distribution, and their weights w are a softmax, so q sums to 1:
+#     component                     its distribution                      its logit, before the network's shift
+#     candidate k                   that one token                        ln p(candidate k)
+#     the model, on the rest        p(a) / p(rest)                        ln p(rest)
+#     context c, on the rest        count[c](a) / count[c](rest)          ln(count[c](rest) / (total[c] + 1/2)) - 5
+# So q(a) = w[k] for candidate k, and any other token gets
+#     q(a) = w[rest] p(a) / p(rest) + sum over c of w[c] count[c](a) / count[c](rest).
+# Counts thus act in two ways: as inputs from which the network reweighs the candidates, and directly, to raise a token
+# that the model did not expect. A context whose rest has no counts has the logit -inf, and drops out.
+#
+# A position's own target never reaches the network or the counts that it is scored with; earlier targets do. Spans of
+# positions are worked on together, so that delay is kept by two loops, which read at each position before they write:
+# walk_counts and trailing_means. The network takes an Adam step after each batch of positions has been scored.
+# Last, Hedge mixes p, q and a blend of the two, so a bad network loses at most ln 3 nats to p over the whole stream.
+
+
+class MixerContext(NamedTuple):
+    # "tokens": the context is the last `length` tokens.
+    # "guess": it is the model's likeliest next token.
+    # "surprises": it is empty, and only targets that cost over SURPRISE_NATS are counted: a document's rare words.
+    kind: str
+    length: int  # 0 is the empty context, which counts single tokens
+    table: CountTable | None = None  # of the whole stream. None: only the open document counts
+
+
+class MixerInputs(NamedTuple):
+    """What the mixer knows of n positions before their targets."""
+
+    last_token: Tensor  # [n]
+    position_in_document: Tensor  # [n]
+    # From the model:
+    candidates: Tensor  # [n, K], likeliest first
+    candidate_log_p: Tensor  # [n, K]
+    rest_log_p: Tensor  # [n, 1]
+    entropy: Tensor  # [n, 1]
+    # From the tables, as in CONTEXT_ENTRY:
+    total: Tensor  # [n, C]
+    distinct: Tensor  # [n, C]
+    top_count: Tensor  # [n, C]
+    run: Tensor  # [n, C]
+    age: Tensor  # [n, C], positions since the context last occurred
+    candidate_counts: Tensor  # [n, K, C]
+    # From earlier targets:
+    recent: Tensor  # [n, rates, 2 + C]: see Mixer.recent_outcomes
+
+    def rest_counts(self) -> Tensor:
+        """[n, C]: how often a token of the rest has followed each context."""
+        return self.total - self.candidate_counts.sum(1, dtype=torch.int32)
+
+    def count_excess(self) -> Tensor:
+        """[n, K, C]: the log ratio of each candidate's count to the count that the model would expect."""
+        expected = self.candidate_log_p[..., None].exp() * self.total[:, None]
+        return self.candidate_counts.log1p() - expected.log1p()
+
+    def position_features(self) -> Tensor:
+        """[n, 8 C + 4 + recent]. Here and below, the constants only bring each feature to a size near 1."""
+        total = self.total.float()
+        rest_counts = self.rest_counts().float()
+        has_occurred = total.sign()
+        features = [
+            has_occurred,
+            0.3 * total.log1p(),
+            0.5 * self.run.float().log1p(),
+            has_occurred * (1.5 - self.age.float().log1p() / 10),
+            rest_counts / (total + 0.5),
+            self.distinct.float() / (total + 0.5),
+            self.top_count.float() / (total + 0.5),
+            rest_counts.log1p() - (self.rest_log_p.exp() * total).log1p(),  # the rest's count excess
+            self.recent.flatten(1),
+            self.entropy / 2,
+            self.rest_log_p / 2,
+            self.candidate_log_p[:, :1].clamp_min(-20),
+            self.position_in_document[:, None].log1p() / 2,
+        ]
+        return torch.cat(features, 1)
+
+    def candidate_features(self) -> Tensor:
+        """[n, K, 2 C + 2]"""
+        log_p = self.candidate_log_p[..., None].clamp_min(-20)
+        return torch.cat([0.4 * self.candidate_counts.log1p(), self.count_excess(), log_p / 2, 2 * log_p.exp()], 2)
+
+
+class MixerNetwork(nn.Module):
+    """Gives a shift for the logit of each component. Where its batches end depends on the position alone."""
+
+    POSITION_WIDTH = 64
+    CANDIDATE_WIDTH = 32
+    TOKEN_ROWS = 8192  # of the embeddings; a larger vocabulary shares them
+    LR = 0.012
+    BETAS = (0.5, 0.999)
+    # A batch is 1 / GROWTH of the positions before it, within these bounds.
+    FIRST_BATCH = 256
+    LAST_BATCH = 32768
+    GROWTH = 384
+
+    def __init__(self, contexts: int, recent_features: int, device: torch.device) -> None:
+        super().__init__()
+        position_features = 8 * contexts + 4 + recent_features
+        candidate_features = 2 * contexts + 2
+        self.position_in = nn.Linear(position_features, self.POSITION_WIDTH)
+        self.candidate_in = nn.Linear(candidate_features, self.CANDIDATE_WIDTH)
+        self.position_to_candidate = nn.Linear(self.POSITION_WIDTH, self.CANDIDATE_WIDTH)
+        self.pool = nn.Linear(self.POSITION_WIDTH + self.CANDIDATE_WIDTH, self.POSITION_WIDTH)
+        self.candidate_out = nn.Linear(self.CANDIDATE_WIDTH, 1)
+        self.position_out = nn.Linear(self.POSITION_WIDTH, 1 + contexts)
+        self.last_token_embedding = nn.Embedding(self.TOKEN_ROWS, self.POSITION_WIDTH)
+        self.guess_embedding = nn.Embedding(self.TOKEN_ROWS, self.POSITION_WIDTH)
+        self.candidate_embedding = nn.Embedding(self.TOKEN_ROWS, self.CANDIDATE_WIDTH)
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+        generator = torch.Generator().manual_seed(0)
+        for hidden_layer in (self.position_in, self.candidate_in, self.position_to_candidate, self.pool):
+            nn.init.normal_(hidden_layer.weight, std=hidden_layer.in_features**-0.5, generator=generator)
+        self.optimizer = torch.optim.Adam(self.to(device).parameters(), betas=self.BETAS, fused=True)
+
+        # Features are centred on their means over earlier batches. The open batch's sums wait until it ends.
+        self.position_mean = torch.zeros(position_features, device=device)
+        self.position_sum = torch.zeros(position_features, device=device)
+        self.candidate_mean = torch.zeros(candidate_features, device=device)
+        self.candidate_sum = torch.zeros(candidate_features, device=device)
+        self.steps = 0
+        self.positions_seen = 0
+        self.batch_size = self.FIRST_BATCH
+        self.left_in_batch = self.FIRST_BATCH
+
+    def forward(self, inputs: MixerInputs) -> Tensor:
+        """[n, K + 1 + C]. Positions do not see each other."""
+        position_features = inputs.position_features()
+        candidate_features = inputs.candidate_features()
+        if torch.is_grad_enabled():  # these positions will be learnt from; only later batches use the sums
+            self.position_sum += position_features.sum(0)
+            self.candidate_sum += candidate_features.sum(0).mean(0)
+        candidates = inputs.candidates % self.TOKEN_ROWS
+
+        # A state for the position, then one for each candidate, and then the position's again in their light.
+        position = F.silu(
+            self.position_in(position_features - self.position_mean)
+            + self.last_token_embedding(inputs.last_token % self.TOKEN_ROWS)
+            + self.guess_embedding(candidates[:, 0])
+        )
+        candidate = F.silu(
+            self.candidate_in(candidate_features - self.candidate_mean)
+            + self.candidate_embedding(candidates)
+            + self.position_to_candidate(position)[:, None]
+        )
+        position = position + F.silu(self.pool(torch.cat([position, candidate.mean(1)], 1)))
+        shifts = torch.cat([self.candidate_out(candidate)[..., 0], 2 * self.position_out(position)], 1)
+        return shifts.nan_to_num().clamp(-30, 30)  # whatever the weights have become, q is a distribution
+
+    def learn(self, gains: Tensor) -> None:
+        """Add the gradient of some scored positions, at most `left_in_batch`, and step if they end the batch."""
+        (-gains.sum() / self.batch_size).backward()
+        self.positions_seen += len(gains)
+        self.left_in_batch -= len(gains)
+        if self.left_in_batch:
+            return
+        self.optimizer.param_groups[0]["lr"] = self.LR * (1 + self.steps / 20) ** -0.5
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.steps += 1
+        for mean, total in ((self.position_mean, self.position_sum), (self.candidate_mean, self.candidate_sum)):
+            mean.lerp_(total / self.batch_size, max(0.02, 1 / self.steps))
+            total.zero_()
+        self.batch_size = min(max(self.FIRST_BATCH, self.positions_seen // self.GROWTH), self.LAST_BATCH)
+        self.left_in_batch = self.batch_size
+
+
+@jit()
+def trailing_means(values: np.ndarray, means: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    """[n, rates, columns]: moving averages of the rows before each row, without it. `means` moves on in place."""
+    before = np.empty((len(values), *means.shape), np.float32)
+    for i in range(len(values)):
+        for rate in range(len(rates)):
+            for column in range(values.shape[1]):
+                before[i, rate, column] = means[rate, column]
+                means[rate, column] += rates[rate] * (values[i, column] - means[rate, column])
+    return before
+
+
+class Mixer(Scorer):
+    CANDIDATES = 8
+    DOCUMENT_CONTEXTS = (("tokens", 0), ("tokens", 1), ("tokens", 2), ("tokens", 4), ("guess", 1), ("surprises", 0))
+    STREAM_CONTEXTS = (*(("tokens", length) for length in (0, 1, 2, 3, 5, 12)), ("guess", 1))
+    STATISTICS = ("total", "distinct", "top_count", "run", "age")  # of a context
+    SURPRISE_NATS = 8.0
+    CONTEXT_LOGIT = -5.0  # counts start with little weight
+    RECENT_RATES = np.array([1, 0.1, 0.01])
+    BLENDS = np.array([0, 0.3, 1])  # Hedge's experts are (1 - blend) p + blend q
+    # NGRAM_SCOPE=document carries nothing between documents, so it has no network. These fixed numbers give its shifts.
+    FIXED_EXCESS_WEIGHTS = (0, 0.12, 0.28, 0.63, 0.05, -0.09)  # a candidate's shift is their product with count_excess
+    FIXED_CONTEXT_SHIFTS = (-2.1, 0.5, 1, 2.6, 0.1, -0.5)
+
+    def __init__(self, setup: ScorerSetup) -> None:
+        whole_stream = setup.score.ngram_scope == "stream"
+        self.contexts = [MixerContext(*context) for context in self.DOCUMENT_CONTEXTS]
+        if whole_stream:
+            self.contexts += [MixerContext(*context, CountTable(setup.capacity)) for context in self.STREAM_CONTEXTS]
+        self.guesses = np.zeros(setup.capacity, np.uint16)  # by position, the model's likeliest token
+        self.surprises = np.zeros(setup.capacity, np.int32)  # by position: a surprising target, or else -1
+        self.recent = np.zeros((len(self.RECENT_RATES), 2 + len(self.contexts)))
+        self.network = MixerNetwork(len(self.contexts), self.recent.size, setup.device) if whole_stream else None
+        self.hedge = Hedge(len(self.BLENDS))
+
+    @staticmethod
+    def host_bytes(score: ScoreSettings) -> tuple[float, float]:
+        return 0, 230 if score.ngram_scope == "stream" else 50
+
+    def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
+        """[n, 2 K + 2]: the candidates, their ln p, that of the rest, and the entropy."""
+        candidate_log_p, candidates = log_probs.topk(self.CANDIDATES)
+        probs = log_probs.exp()
+        entropy = -(probs * log_probs).sum(1, keepdim=True)
+        rest_p = probs.scatter_(1, candidates, 0).sum(1, keepdim=True).clamp_min(1e-37)  # 1 - sum would cancel
+        return torch.cat([candidates, candidate_log_p, rest_p.log(), entropy], 1)
+
+    def replay(self, span: Span, lookups: Lookups, observed: Tensor, target_log_p: np.ndarray) -> dict[str, np.ndarray]:
+        network = self.network
+        inputs, target_counts = self.read_tables(span, observed, target_log_p)
+        targets = target_counts.new_tensor(span.targets.astype(np.int32))
+        log_p = inputs.entropy.new_tensor(target_log_p)
+
+        pieces = []
+        start = 0
+        while start < len(targets):
+            # A piece ends where the network's batch does, however the stream was cut into spans.
+            rows = slice(start, start + (network.left_in_batch if network else len(targets)))
+            with torch.set_grad_enabled(span.advance):
+                piece = MixerInputs(*(field[rows] for field in inputs))
+                weights = self.component_weights(piece)
+                gains = self.pick_targets(weights, piece, targets[rows], target_counts[rows], log_p[rows])
+                has_learnt = not network or network.steps > 0  # until then the mixer is the model
+                pieces.append(gains.detach() * has_learnt)
+                if network and span.advance:
+                    network.learn(gains)
+            start = rows.stop
+
+        # The gain of (1 - blend) p + blend q is ln(1 + blend (q / p - 1)). The clip keeps it finite, and adds at most
+        # exp(-30) to the sum of q.
+        ratios_less_1 = np.expm1(as_doubles(torch.cat(pieces)).clip(-30))
+        blended = np.log1p(ratios_less_1[..., None] * self.BLENDS)
+        return {"mixer": self.hedge.mix(blended, span, per_document=not network)}
+
+    def component_weights(self, inputs: MixerInputs) -> Tensor:
+        """w [n, K + 1 + C]. With the counts, they fix q, and no target is among their inputs."""
+        if self.network:
+            shifts = self.network(inputs)
+        else:
+            candidate_shifts = inputs.count_excess() @ inputs.entropy.new_tensor(self.FIXED_EXCESS_WEIGHTS)
+            other_shifts = inputs.entropy.new_tensor([0, *self.FIXED_CONTEXT_SHIFTS])
+            shifts = torch.cat([candidate_shifts, other_shifts.expand(len(candidate_shifts), -1)], 1)
+        context_logits = self.CONTEXT_LOGIT + (inputs.rest_counts() / (inputs.total + 0.5)).log()
+        logits = torch.cat([inputs.candidate_log_p, inputs.rest_log_p, context_logits], 1)
+        return (logits + shifts).double().softmax(1)
+
+    def pick_targets(
+        self, weights: Tensor, inputs: MixerInputs, targets: Tensor, target_counts: Tensor, target_log_p: Tensor
+    ) -> Tensor:
+        """The gains, ln q - ln p, of the targets [n, A]. Their counts are [n, A, C]."""
+        by_component = weights[:, None].split([self.CANDIDATES, 1, len(self.contexts)], 2)
+        candidate_weights, model_weight, context_weights = by_component
+        is_candidate = targets[..., None] == inputs.candidates[:, None]  # [n, A, K]
+        from_model = model_weight[..., 0] * (target_log_p.double() - inputs.rest_log_p).exp()
+        from_counts = (context_weights / inputs.rest_counts().clamp_min(1)[:, None] * target_counts).sum(2)
+        as_candidate = (candidate_weights * is_candidate).sum(2)
+        q = torch.where(is_candidate.any(2), as_candidate, from_model + from_counts)
+        return q.log() - target_log_p
+
+    def read_tables(self, span: Span, observed: Tensor, target_log_p: np.ndarray) -> tuple[MixerInputs, Tensor]:
+        """The inputs, and apart from them the targets' counts [n, A, C].
+
+        This is not done in `look_up`, since the tables are asked about the candidates, which come from the model.
+        """
+        here = slice(span.begin, len(span.tokens))
+        candidate_ids, candidate_log_p, rest_log_p, entropy = observed.split([self.CANDIDATES] * 2 + [1, 1], 1)
+        candidates = candidate_ids.int().cpu().numpy()
+        self.guesses[here] = candidates[:, 0]
+        true_targets = span.targets[:, 0].astype(np.int32)
+        self.surprises[here] = np.where(target_log_p[:, 0] < -self.SURPRISE_NATS, true_targets, -1)
+        asked = np.concatenate([span.targets, candidates], 1, dtype=np.int32)  # [n, A + K]
+        answers = list(in_threads(lambda context: self.consult(context, span, asked), self.contexts, span.threads))
+        # An answer's columns:  STATISTICS | counts of the A targets | counts of the K candidates
+        counts_start = len(self.STATISTICS)
+        hits = [answer[:, counts_start] > 0 for answer in answers]  # had the target followed the context before?
+        recent = self.recent_outcomes(target_log_p[:, 0], as_doubles(entropy)[:, 0], hits, span.advance)
+
+        def upload(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(array).to(observed.device)
+
+        by_context = torch.stack([upload(answer) for answer in answers], 2)  # [n, statistics + A + K, C]
+        inputs = MixerInputs(
+            last_token=upload(span.tokens[here].astype(np.int32)),
+            position_in_document=upload(span.positions_in_document()),
+            candidates=upload(candidates),
+            candidate_log_p=candidate_log_p.float(),
+            rest_log_p=rest_log_p.float(),
+            entropy=entropy.float(),
+            **{name: by_context[:, column] for column, name in enumerate(self.STATISTICS)},
+            candidate_counts=by_context[:, -self.CANDIDATES :],
+            recent=upload(recent),
+        )
+        return inputs, by_context[:, counts_start : -self.CANDIDATES]
+
+    def recent_outcomes(
+        self, target_log_p: np.ndarray, entropy: np.ndarray, hits: Sequence[np.ndarray], advance: bool
+    ) -> np.ndarray:
+        """How things went at earlier positions, as moving averages at three rates that leave out the position itself.
+
+        The outcomes are the model's luck (ln p plus its entropy), its ln p, and which contexts had seen the target.
+        """
+        outcomes = np.stack([(target_log_p + entropy) / 2, target_log_p / 3, *hits])
+        return trailing_means(outcomes.T, self.recent if advance else self.recent.copy(), self.RECENT_RATES)
+
+    def context_keys(self, context: MixerContext, span: Span, start: int) -> np.ndarray:
+        """From position `start` of the stream to the span's end."""
+        source = self.guesses[: len(span.tokens)] if context.kind == "guess" else span.tokens
+        return ngram_keys(source, start, context.length) | np.uint64(1)  # the empty context needs a key too
+
+    def tokens_to_count(self, context: MixerContext, span: Span, start: int) -> np.ndarray:
+        """For the same positions: each one's target, or -1 if this context does not count it."""
+        if context.kind == "surprises":
+            return self.surprises[start : len(span.tokens)]
+        return np.append(span.tokens[start + 1 :], span.targets[-1, 0])
+
+    def consult(self, context: MixerContext, span: Span, asked: np.ndarray) -> np.ndarray:
+        """A row for each position: the context's STATISTICS before it, and how often each asked token had followed."""
+        # A table of the document alone is made anew for each span, from the start of the open document.
+        catch_up = 0 if context.table else int(span.positions_in_document()[0])
+        start = span.begin - catch_up
+        keys = self.context_keys(context, span, start)
+        counted = self.tokens_to_count(context, span, start)
+        if context.table:
+            return table_answers(context.table, keys, span.tokens, counted, asked, span.advance)
+
+        tokens = span.tokens[start:]
+        keys += np.cumsum(tokens == BOS, dtype=np.uint64) * HASH_MULTIPLIER  # each document gets other keys
+        keys[distances_from_bos(tokens, 0) < context.length] = 0  # no context reaches back to the BOS
+        table = CountTable(len(tokens))
+        table.walk(keys[:catch_up], Span(tokens[:catch_up], counted[:catch_up, None]))
+        return table_answers(table, keys[catch_up:], tokens, counted[catch_up:], asked, span.advance)
+
+
+def table_answers(
+    table: CountTable, keys: np.ndarray, tokens: np.ndarray, counted: np.ndarray, asked: np.ndarray, advance: bool
+) -> np.ndarray:
+    """The rows of Mixer.consult, for the last len(keys) positions of `tokens`."""
+    span = Span(tokens, np.column_stack([counted, asked]), advance)  # a table counts column 0, and answers for all
+    entries, counts = table.walk(keys, span)
+    age = np.arange(span.begin, len(tokens), dtype=np.int32) - entries["last_position"]
+    statistics = [age if name == "age" else entries[name] for name in Mixer.STATISTICS]
+    return np.column_stack([*statistics, counts[:, 1:]])
+
+
+# ######################################################################################################################
+# PART II: THE HARNESS
+# ######################################################################################################################
+
+
+Value = TypeVar("Value")
+
+
+class RunError(Exception):
+    """The run cannot go on, for a reason that one message explains."""
+
+    status = 1
+
+
+class UserError(RunError):
+    """A mistake in the settings or the files. The message names the cause and the fix."""
+
+    status = 2
+
+
+class DoesNotFit(UserError):
+    """The settings are sound, but ask for more time, memory, disk or bytes than there are."""
+
+
+class ForeignFile(UserError):
+    """A file that is whole, but that another script made and this one cannot read."""
+
+
+class Interrupted(RunError):
+    """Something outside stopped the run, and the same command will continue it."""
+
+
+# ======================================================================================================================
+# 10. Parsing settings
+# ======================================================================================================================
 
 GROUPS: dict[str, Any] = {name: type(group) for name, group in vars(Settings()).items()}
 DECLARED: dict[str, Any] = {f.name.upper(): f for group in GROUPS.values() for f in dataclasses.fields(group)}
@@ -425,7 +3481,8 @@ TRUTH = {
 
 
 def parse_setting(name: str, text: str) -> Any:
-    kind, rules = type(DECLARED[name].default), DECLARED[name].metadata
+    kind = type(DECLARED[name].default)
+    rules = DECLARED[name].metadata
     word = text.strip().lower()
     if rules["choices"]:
         if "on" in rules["choices"] and word in TRUTH:
@@ -451,6 +3508,14 @@ def parse_setting(name: str, text: str) -> Any:
     raise UserError(f"{name}={text} is not valid. Use a {'whole ' if kind is int else ''}number {span}.")
 
 
+def near_misses(name: str, cutoff: float) -> list[str]:
+    """The settings that this name may have been meant for, likeliest first."""
+    words = set(name.split("_"))
+    with_more_words = [known for known in DECLARED if len(words) > 1 and words < set(known.split("_"))]
+    anagrams = [known for known in DECLARED if sorted(known) == sorted(name)]
+    return with_more_words + anagrams + difflib.get_close_matches(name.upper(), DECLARED, n=1, cutoff=cutoff)
+
+
 def refuse_unknown(name: str, text: str) -> None:
     """Refuse a variable that is not a setting but was meant as one, since ignoring it would spoil an experiment."""
     if name in OTHER_ENTRIES:
@@ -460,10 +3525,7 @@ def refuse_unknown(name: str, text: str) -> None:
             )
         return
     ours = name.startswith(OUR_PREFIXES)
-    words = set(name.split("_"))
-    close = [known for known in DECLARED if len(words) > 1 and words < set(known.split("_"))]  # words left out
-    close += [known for known in DECLARED if sorted(known) == sorted(name)]
-    close += difflib.get_close_matches(name.upper(), DECLARED, n=1, cutoff=0.6 if ours else 0.85)
+    close = near_misses(name, cutoff=0.6 if ours else 0.85)
     if not ours:
         if not close or name in OTHER_PROGRAMS_VARIABLES:
             return
@@ -507,8 +3569,13 @@ def make_settings(variables: Mapping[str, Any]) -> Settings:
 
 
 def check_together(settings: Settings) -> None:
-    model, train, export, score = settings.model, settings.train, settings.export, settings.score
+    model = settings.model
+    train = settings.train
+    export = settings.export
+    score = settings.score
     budget = train.max_wallclock_seconds
+    stage_ends = [until for _, until in train.seq_len_stages]
+    headline_switch = SCORER_SWITCHES.get(score.headline, "").upper()
     rules = {
         "MODEL_DIM must be a multiple of 8 and of NUM_HEADS": model.model_dim % math.lcm(8, model.num_heads) == 0,
         "NUM_HEADS must be a multiple of NUM_KV_HEADS": model.num_heads % model.num_kv_heads == 0,
@@ -519,11 +3586,12 @@ def check_together(settings: Settings) -> None:
         ),
         "VE_LAYERS must be below NUM_LAYERS": all(layer < model.num_layers for layer in model.value_layers),
         f"TRAIN_SEQ_SCHEDULE must move forward from 0 to 1, and cut within {MAX_CONTEXT} tokens": (
-            max(train.cuts)[0] <= MAX_CONTEXT
-            and all(a[1] < b[1] and a[1] <= 1 for a, b in itertools.pairwise(train.cuts))
+            max(tokens for tokens, _ in train.seq_len_stages) <= MAX_CONTEXT
+            and all(earlier < later and earlier <= 1 for earlier, later in itertools.pairwise(stage_ends))
         ),
-        "SWA_ENABLED needs MIN_LR below 0.2 and some WARMDOWN_FRAC": lr_multiplier(1, train) < 0.2
-        or not train.swa_enabled,
+        "SWA_ENABLED needs MIN_LR below 0.2 and some WARMDOWN_FRAC": (
+            lr_multiplier(1, train) < 0.2 or not train.swa_enabled
+        ),
         "TRAIN_BATCH_TOKENS must be a multiple of MICRO_BATCHES": train.train_batch_tokens % train.micro_batches == 0,
         "GPTQ_RESERVE_SECONDS must be below MAX_WALLCLOCK_SECONDS": train.gptq_reserve_seconds < budget or not budget,
         "COMPRESSOR zstd needs QUANTIZER int6": export.compressor == "ans" or export.quantizer == "int6",
@@ -531,8 +3599,8 @@ def check_together(settings: Settings) -> None:
         "EVAL_STRIDE must be at most EVAL_SEQ_LEN": score.eval_stride <= score.eval_seq_len,
         "NGRAM_MIN_ORDER must be at most NGRAM_ORDER": score.ngram_min_order <= score.ngram_order,
         "NGRAM_ENT_BASE plus NGRAM_ENT_RANGE must be below 1": score.ngram_ent_base + score.ngram_ent_range < 1,
-        f"this SCORER needs {SCORER_SWITCHES.get(score.headline, '').upper()} on": score.headline in score.scorers,
-        "with PPM_SUBSET_TOKENS, SCORER cannot be ppm": score.headline in score.headlines,
+        f"this SCORER needs {headline_switch} on": score.headline in score.scorers,
+        "with PPM_SUBSET_TOKENS, SCORER cannot be ppm": score.headline in score.possible_headlines,
     }
     values = settings.variables()
     for rule, holds in rules.items():
@@ -556,45 +3624,58 @@ def help_text() -> str:
 
 
 # ======================================================================================================================
-# 2. Runtime
+# 11. Runtime
 # ======================================================================================================================
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+class DeviceInfo(NamedTuple):
+    name: str
+    capability: int  # the major CUDA compute capability: 9 on an H100, and 0 on a CPU
+    spare_bytes: float  # for activations
 
 
 class Runtime:
-    """Ranks, device, kernels and log: the only place that asks about CUDA or about other processes."""
+    """Ranks, device, kernels and log: the only place that asks about CUDA."""
 
     def __init__(self, run: RunSettings, device: torch.device) -> None:
         self.device = device
         self.on_gpu = device.type != "cpu"
         self.distributed = dist.is_initialized()
-        self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if self.distributed else (0, 1)
+        self.rank = dist.get_rank() if self.distributed else 0
+        self.world = dist.get_world_size() if self.distributed else 1
         self.log_path: Path | None = None
         self.compile_mode = run.compile
-        self.hardware, generation, memory = self.describe(device)
-        self.memory = run.memory_gb * 1e9 or memory  # bytes
+        info = self.describe(device)
+        self.hardware = info.name
+        self.memory = run.memory_gb * 1e9 or info.spare_bytes
 
         # Emulated bfloat16 is slower than float32. A CPU scores in float32, so that batching cannot move a score.
-        native = generation >= 8 if self.on_gpu else cpu_has_bfloat16()
-        fast = torch.bfloat16 if native else torch.float32
-        self.train_dtype: torch.dtype = fast if run.dtype == "auto" else getattr(torch, run.dtype)
+        has_bfloat16 = info.capability >= 8 if self.on_gpu else cpu_has_bfloat16()
+        fastest = torch.bfloat16 if has_bfloat16 else torch.float32
+        self.train_dtype: torch.dtype = fastest if run.dtype == "auto" else getattr(torch, run.dtype)
         self.score_dtype = torch.float32 if run.dtype == "auto" and not self.on_gpu else self.train_dtype
 
-        flash = generation >= 8 and self.train_dtype == torch.bfloat16
-        flash3 = flash and generation == 9 and importable("flash_attn_interface")
-        self.attentions, asked = ["flash3"] * flash3 + ["flash"] * flash + ["sdpa"], run.attention_kernel
-        if asked not in ("auto", *self.attentions):
-            raise UserError(f"ATTENTION_KERNEL={asked} cannot run here. Use one of: {', '.join(self.attentions)}.")
-        del self.attentions[: 0 if asked == "auto" else self.attentions.index(asked)]
-        self.has_tensor_copy_engine = flash and generation >= 9
-        # Plain until choose_kernels has checked the fast ones.
-        self.kernels, self.kernel_names = Kernels(), {"attention": "sdpa", "mlp": "plain", "loss": "plain"}
+        flash = info.capability >= 8 and self.train_dtype == torch.bfloat16
+        flash3 = flash and info.capability == 9 and importable("flash_attn_interface")
+        usable = [name for name, can_run in {"flash3": flash3, "flash": flash, "sdpa": True}.items() if can_run]
+        asked = run.attention_kernel
+        if asked not in ("auto", *usable):
+            raise UserError(f"ATTENTION_KERNEL={asked} cannot run here. Use one of: {', '.join(usable)}.")
+        self.attention_kernels = usable if asked == "auto" else usable[usable.index(asked) :]  # fastest first
+        self.has_tma = flash and info.capability >= 9  # Hopper's tensor memory accelerator, which up_kernel needs
+        # The references, until choose_kernels has checked the fast ones.
+        self.kernels = Kernels()
+        self.kernel_names = {"attention": "sdpa", "mlp": "plain", "loss": "plain"}
 
     @staticmethod
     def connect() -> torch.device:
         """Pick this rank's device, and join the other ranks if torchrun started us."""
         device = torch.device("cpu")
         if torch.cuda.is_available():
-            ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+            ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            gpus = torch.cuda.device_count()
             if ranks > gpus:
                 raise UserError(f"{ranks} processes need {ranks} GPUs, and there are {gpus}. Lower --nproc_per_node.")
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
@@ -612,32 +3693,37 @@ class Runtime:
         return device
 
     @staticmethod
-    def describe(device: torch.device) -> tuple[str, int, float]:
-        """The device's name, its CUDA generation (0 for a CPU), and the bytes it can spare for activations."""
+    def describe(device: torch.device) -> DeviceInfo:
         if device.type == "cpu":
-            return f"{platform.machine()} CPU, {torch.get_num_threads()} threads", 0, 2e9
-        card = torch.cuda.get_device_properties(device)
-        return card.name, card.major, 0.8 * card.total_memory
+            return DeviceInfo(f"{platform.machine()} CPU, {torch.get_num_threads()} threads", 0, 2e9)
+        properties = torch.cuda.get_device_properties(device)
+        return DeviceInfo(properties.name, properties.major, 0.8 * properties.total_memory)
+
+    @staticmethod
+    def multiprocessors(device: torch.device) -> int:
+        return torch.cuda.get_device_properties(device).multi_processor_count
 
     @property
     def flash(self) -> bool:
-        return self.kernels.attention is not sdpa_attention
+        return self.kernels.attention is not reference_attention
 
     def peak_flops(self) -> float:
         """What this device reaches on one large matrix product."""
-        size, times = 8192 if self.on_gpu else 512, []
-        x = torch.randn(size, size, dtype=self.train_dtype, device=self.device)
+        width = 8192 if self.on_gpu else 512
+        x = torch.randn(width, width, dtype=self.train_dtype, device=self.device)
+        times = []
         for _ in range(5):
             self.synchronize()
-            started, _ = time.perf_counter(), x @ x
+            started = time.perf_counter()
+            torch.mm(x, x)
             self.synchronize()
             times.append(time.perf_counter() - started)
-        return 2 * size**3 / max(min(times), 1e-9)
+        return 2 * width**3 / max(min(times), 1e-9)
 
     def compiles(self, repays_on_cpu: bool) -> bool:
         if self.compile_mode == "off" or (self.compile_mode == "auto" and not (self.on_gpu or repays_on_cpu)):
             return False
-        failure = next(filter(None, gather(compiler_failure(self.device))), None)
+        failure = first_failure(compiler_failure(self.device))
         if failure and self.compile_mode == "on":
             raise UserError(f"COMPILE=on, but torch.compile does not work here ({failure}). Set COMPILE=off.")
         if failure:
@@ -655,7 +3741,7 @@ class Runtime:
     def upload(self, array: np.ndarray) -> Tensor:
         """Copy to the device without making the host wait."""
         tensor = torch.from_numpy(array)
-        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.on_gpu else tensor
 
     def share(self, ids: np.ndarray | None) -> Tensor:
         """Rank 0's uint16 array [rows, columns] on every rank's device, with the same bits in int16."""
@@ -666,7 +3752,7 @@ class Runtime:
         return tensor
 
     def synchronize(self) -> None:
-        if self.device.type == "cuda":
+        if self.on_gpu:
             torch.cuda.synchronize()
 
     def costs(self, graphs_before: int) -> str:
@@ -675,11 +3761,11 @@ class Runtime:
 
     def peak_memory(self) -> int:
         """The most bytes that tensors have taken on the GPU."""
-        return torch.cuda.max_memory_allocated() if self.device.type == "cuda" else 0
+        return torch.cuda.max_memory_allocated() if self.on_gpu else 0
 
     def release_memory(self) -> None:
         """Between stages, whose tensors have other sizes and could not reuse the GPU's cached blocks."""
-        if self.device.type == "cuda":
+        if self.on_gpu:
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -707,27 +3793,69 @@ class Runtime:
         collective = getattr(dist, f"{name}_single", None) or getattr(dist, names[name])
         return collective(output, source, async_op=True).wait
 
-    def start_vote(self, loss: Tensor, seconds: float, stop: bool) -> Callable[[], tuple[float, float, bool]]:
+    def start_vote(self, loss: Tensor, seconds: float, stop: bool) -> Callable[[], Vote]:
         """Pool the ranks' losses, clocks and wishes to stop. The result waits for this alone, so a GPU stays busy."""
         ballots = torch.zeros(self.world + 2, device=self.device)
         ballots[self.rank].fill_(seconds)
         ballots[-2].fill_(stop)
         ballots[-1].copy_(loss)
         host = self.sum_(ballots).to("cpu", non_blocking=True)
-        copied = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+        copied = torch.cuda.current_stream().record_event() if self.on_gpu else None
 
-        def result() -> tuple[float, float, bool]:
+        def result() -> Vote:
             if copied is not None:
                 copied.synchronize()
             *clocks, stops, total_loss = host.tolist()
-            return total_loss, max(clocks), stops > 0
+            return Vote(total_loss, max(clocks), stops > 0)
 
         return result
+
+
+# ---- Ranks -----------------------------------------------------------------------------------------------------------
 
 
 def patience(device: torch.device) -> datetime.timedelta:
     """How long a rank waits for the others. Rank 0 exports alone."""
     return datetime.timedelta(hours=1 if device.type == "cuda" else 24)
+
+
+def gather(value: Value) -> list[Value]:
+    """Every rank's value, on every rank."""
+    values = [value]
+    if dist.is_initialized():
+        values *= dist.get_world_size()
+        dist.all_gather_object(values, value)
+    return values
+
+
+def first_failure(message: str) -> str:
+    """Of all ranks' messages, the first that is not empty."""
+    return next(filter(None, gather(message)), "")
+
+
+@contextlib.contextmanager
+def agreed() -> Iterator[None]:
+    """Make an error on any rank the error of all, so that none is left waiting. The body must use no collective."""
+    failure: RunError | None = None
+    try:
+        yield
+    except RunError as error:
+        failure = error
+    except OSError as error:
+        failure = UserError(f"Cannot use {error.filename or 'a file'}: {error.strerror}.")
+    for reported in filter(None, gather(failure)):
+        raise reported
+
+
+def on_rank_zero(work: Callable[[], Value]) -> Value:
+    """Do the work once and give every rank the result. Other ranks may not see rank 0's disk."""
+    result: list[Any] = [None]
+    with agreed():
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            result[0] = work()
+    if dist.is_initialized():
+        dist.broadcast_object_list(result)
+    return result[0]
 
 
 class JobQueue:
@@ -792,6 +3920,38 @@ class JobQueue:
             self.group = None
 
 
+class Clock:
+    """A stopwatch that starts and stops on all ranks together, with the device idle."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.spent = 0.0  # seconds on the slowest rank, up to the last stop
+        self.started = 0.0
+
+    def start(self) -> Clock:
+        self.runtime.synchronize()
+        gather(None)
+        self.started = time.perf_counter()
+        return self
+
+    def read(self) -> float:
+        return self.spent + time.perf_counter() - self.started
+
+    def stop(self) -> float:
+        self.runtime.synchronize()
+        self.spent = max(gather(self.read()))
+        return self.spent
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.stop()
+        yield
+        self.start()
+
+
+# ---- The host --------------------------------------------------------------------------------------------------------
+
+
 def free_host_memory() -> float:
     """Bytes that this machine's processes may still take. In a container the limit is its cgroup's, not the host's."""
 
@@ -813,9 +3973,9 @@ def free_host_memory() -> float:
 def keep_freed_memory() -> None:
     """Otherwise glibc gives every large tensor fresh pages, whose faults cost more than the work done on it."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt, trim_threshold, most_mappings = ctypes.CDLL(None).mallopt, -1, -4
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(most_mappings, 0)
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        mallopt(-4, 0)  # M_MMAP_MAX
 
 
 def returnable_zeros(count: int, dtype: np.dtype) -> np.ndarray:
@@ -853,69 +4013,6 @@ def compiler_failure(device: torch.device) -> str:
 
 def graphs_compiled() -> int:
     return torch._dynamo.utils.counters["stats"]["unique_graphs"] if "torch._dynamo" in sys.modules else 0
-
-
-def gather(value: Value) -> list[Value]:
-    """Every rank's value, on every rank."""
-    values = [value]
-    if dist.is_initialized():
-        values *= dist.get_world_size()
-        dist.all_gather_object(values, value)
-    return values
-
-
-@contextlib.contextmanager
-def agreed() -> Iterator[None]:
-    """Make an error on any rank the error of all, so that none is left waiting. The body must use no collective."""
-    failure: RunError | None = None
-    try:
-        yield
-    except RunError as error:
-        failure = error
-    except OSError as error:
-        failure = UserError(f"Cannot use {error.filename or 'a file'}: {error.strerror}.")
-    for reported in filter(None, gather(failure)):
-        raise reported
-
-
-def on_rank_zero(work: Callable[[], Value]) -> Value:
-    """Do the work once and give every rank the result. Other ranks may not see rank 0's disk."""
-    result: list[Any] = [None]
-    with agreed():
-        if not dist.is_initialized() or dist.get_rank() == 0:
-            result[0] = work()
-    if dist.is_initialized():
-        dist.broadcast_object_list(result)
-    return result[0]
-
-
-class Clock:
-    """A stopwatch that starts and stops on all ranks together, with the device idle."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
-        self.spent = 0.0  # seconds on the slowest rank, up to the last stop
-        self.started = 0.0
-
-    def start(self) -> Clock:
-        self.runtime.synchronize()
-        gather(None)
-        self.started = time.perf_counter()
-        return self
-
-    def read(self) -> float:
-        return self.spent + time.perf_counter() - self.started
-
-    def stop(self) -> float:
-        self.runtime.synchronize()
-        self.spent = max(gather(self.read()))
-        return self.spent
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        self.stop()
-        yield
-        self.start()
 
 
 def stop_signals() -> list[int]:
@@ -959,24 +4056,327 @@ def in_threads(work: Callable[[Any], Value], items: Sequence[Any], most: int = 1
         yield from pool.map(work, items)
 
 
-def native(**options: Any) -> Callable[[Any], Any]:
-    """Compile with numba, which NUMBA_CACHE_DIR lets it remember. It cannot for the packed script, which is no file."""
-    cache = "NUMBA_CACHE_DIR" in os.environ and os.path.isfile(native.__code__.co_filename)
-    return numba.njit(nogil=True, cache=cache, **options)
-
-
 def sha256(content: Any) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+# ---- Fitting the work to the machine ---------------------------------------------------------------------------------
+
+CPU_COMPILE_REPAID_SECONDS = 300
+
+
+def synthetic_tokens(count: int, vocab_size: int, document_length: int) -> np.ndarray:
+    tokens = np.random.default_rng(0).integers(min(BOS + 1, vocab_size - 1), vocab_size, count, np.uint16)
+    tokens[::document_length] = BOS
+    return tokens
+
+
+def activation_bytes(config: ModelSettings, dtype: torch.dtype, compiled: bool) -> float:
+    """An upper estimate of the memory that one token takes in a forward and backward pass."""
+    a_visit = (14 * config.model_dim + 3 * config.mlp_dim) * dtype.itemsize
+    head = 12 * config.vocab_size
+    return (len(config.visits(looped=True)) * a_visit + head) * (1 if compiled else 1.75)
+
+
+def step_flops(settings: Settings, looped: bool) -> int:
+    """Of the products with weights, forward and backward."""
+    config = settings.model
+    a_visit = 2 * (config.model_dim + config.kv_dim + config.mlp_dim) * config.model_dim
+    weights = config.vocab_size * config.model_dim + a_visit * len(config.visits(looped))
+    return 6 * weights * settings.train.train_batch_tokens
+
+
+def cpu_step_seconds(settings: Settings) -> float:
+    """A rough guess, at 100 GFLOP/s."""
+    return step_flops(settings, looped=False) / 1e11
+
+
+def compiles_training(settings: Settings, runtime: Runtime) -> bool:
+    train = settings.train
+    seconds = min(train.iterations * cpu_step_seconds(settings), train.max_wallclock_seconds or math.inf)
+    return runtime.compiles(repays_on_cpu=seconds >= CPU_COMPILE_REPAID_SECONDS)
+
+
+def plan_rows(settings: Settings, runtime: Runtime, compiled: bool) -> RowShape:
+    """One row for a micro-batch if that fits in memory, or else as few equal rows as do."""
+    seq_lens = [tokens for tokens, _ in settings.train.seq_len_stages]
+    longest = max(seq_lens)
+    tokens = settings.train.micro_batch_tokens
+    fitting = runtime.memory / activation_bytes(settings.model, runtime.train_dtype, compiled)
+    if tokens > fitting:
+        rows = math.ceil(tokens / max(fitting - longest, longest))
+        tokens = min(tokens, math.ceil(tokens / rows) + longest)  # a row may end up to one segment early
+    # An empty segment still costs a flash kernel time, and one too many opens another row. At full size this is 176,
+    # where a row of FineWeb has 119 +- 13.
+    segments = tokens // min(seq_lens) + tokens // 1024 + 32 if runtime.flash else tokens + 1
+    return RowShape(tokens, longest, segments, padded=compiled)
+
+
+def plan_calibration_rows(settings: Settings, runtime: Runtime, rows: RowShape, with_gradients: bool) -> RowShape:
+    """Calibration is not compiled. Its backward pass must fit beside the memory that training has set aside."""
+    tokens = rows.tokens
+    if with_gradients:
+        fitting = int(runtime.memory / 4 / activation_bytes(settings.model, runtime.train_dtype, compiled=False))
+        tokens = max(fitting, rows.max_seqlen)
+    return dataclasses.replace(rows, tokens=tokens, padded=False)
+
+
+class Reserve(NamedTuple):
+    """Seconds of the training clock."""
+
+    calibration: float  # that the steps leave
+    last_batch: float  # that must remain for another calibration batch to start
+
+
+def warm_up_trainer(trainer: Trainer) -> tuple[float, float]:
+    """Compile on synthetic tokens, leaving no state. Return the seconds of a step and of a calibration batch."""
+    config = trainer.settings.model
+    train = trainer.settings.train
+    if not (trainer.compiled or train.max_wallclock_seconds):
+        return 0.0, 0.0
+    shards = [synthetic_tokens(1 << 16, config.vocab_size, document_length=train.train_seq_len)]
+    batches = trainer.batches(shards)
+    steps = max(2, train.warmup_steps // 2) if trainer.compiled else 1
+    for looped in [False] * steps + [True] * steps:
+        clock = Clock(trainer.runtime).start()
+        trainer.accumulate(next(batches), config.visits(looped))
+        trainer.optimizer.step(lr_scale=0.0, momentum=0.0)
+        step_seconds = clock.stop()
+    trainer.optimizer.forget()
+    for _ in range(2):  # the first round pays for allocations
+        clock = Clock(trainer.runtime).start()
+        trainer.calibrate(shards, 0, config.visits(looped=True), out_of_time=lambda: True)
+    return step_seconds, clock.stop()
+
+
+def ready_trainer(settings: Settings, runtime: Runtime) -> tuple[Trainer, Reserve]:
+    train = settings.train
+    budget = train.max_wallclock_seconds or math.inf
+    too_short = DoesNotFit(
+        f"MAX_WALLCLOCK_SECONDS={budget:g} is too short for one step and calibration on this machine. "
+        "Raise it, or train a smaller model: PRESET=demo suits a CPU."
+    )
+    if not runtime.on_gpu and cpu_step_seconds(settings) > budget * runtime.world:
+        raise too_short  # finding that out by warming up would take hours
+    trainer = Trainer(settings, runtime)
+    runtime.log(f"model_params:{sum(parameter.numel() for parameter in trainer.model.parameters())}")
+    runtime.log(f"train_dtype:{runtime.train_dtype} compiled:{trainer.compiled} row_tokens:{trainer.rows.tokens}")
+    if runtime.world > train.micro_batches:
+        runtime.log(f"idle_ranks:{runtime.world - train.micro_batches} (raise MICRO_BATCHES to give them batches)")
+    warmup = Clock(runtime).start()
+    step_seconds, batch_seconds = warm_up_trainer(trainer)
+
+    last_batch = 2 * batch_seconds + step_seconds + 0.05  # with the pooling, on a noisy machine
+    all_batches = min(1.2 * train.gptq_calibration_batches * batch_seconds, budget / 4)  # of a short budget
+    reserve = Reserve(max(train.gptq_reserve_seconds, all_batches + last_batch), last_batch)
+    if reserve.calibration + step_seconds >= budget:
+        raise too_short
+    runtime.log(f"warmup_time:{warmup.stop():.1f}s gptq_reserve:{reserve.calibration:.2f}s")
+    return trainer, reserve
+
+
+# ---- The evaluation's schedule ---------------------------------------------------------------------------------------
+# Who scores what and when. That changes a score only through floating-point error.
+
+STRETCH_SHARE = 0.15  # of the documents that remain
+PASSED_BACK_BATCHES = 8
+# Token passes in a batch. In one, the contest's 32 longest documents would hold up the replay for half the evaluation.
+MOST_BATCH_PASSES = 1 << 25
+
+
+class Stretch(NamedTuple):
+    """Consecutive documents, which the scorers can replay once these jobs and all earlier ones are done."""
+
+    documents: range
+    jobs: range
+
+
+class Schedule(NamedTuple):
+    """The model's work in the order in which ranks take it. It does not depend on the number of ranks."""
+
+    batches: list[np.ndarray]  # by plan: its documents, longest first
+    stretches: list[Stretch]
+    phases: list[Stretch]  # all ranks meet between two
+
+
+def longest_first(documents: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return documents[np.argsort(-lengths[documents], kind="stable")]
+
+
+def token_passes(evaluator: Evaluator, lengths: np.ndarray) -> np.ndarray:
+    """How many tokens the model runs to score each document of these lengths."""
+    longest = lengths.max()
+    chunks = itertools.takewhile(lambda chunk: chunk.begin < longest, evaluator.chunks())
+    first, begin, end = np.array(list(chunks)).T
+    passes_until = (end - np.maximum(first, begin - evaluator.recompute)).cumsum()  # by chunk
+    last = np.searchsorted(begin, lengths) - 1
+    return passes_until[last] - (end[last] - lengths)
+
+
+def document_bytes(evaluator: Evaluator, length: int) -> float:
+    """An upper estimate of the memory that a document takes in a batch."""
+    window = min(evaluator.window, length)
+    run = min(window, evaluator.recompute + evaluator.chunk_size(length))
+    tokens = run + (window - run) / 4  # cached tokens are light
+    a_token = activation_bytes(evaluator.model.config, evaluator.model.dtype, evaluator.compiler.enabled)
+    adapters = 24 * evaluator.adapters.numel if evaluator.adapters else 0  # weights, moment, gradient, temporaries
+    return tokens * a_token + adapters
+
+
+def plan_batches(evaluator: Evaluator, lengths: np.ndarray, documents: np.ndarray) -> list[np.ndarray]:
+    """Documents of similar length together, longest first, as many as fit in memory."""
+    remaining = longest_first(documents, lengths)
+    batches = []
+    while len(remaining):
+        fitting = int(evaluator.memory / document_bytes(evaluator, lengths[remaining[0]]))
+        candidates = remaining[: max(1, min(fitting, evaluator.score.ttt_batch_size))]
+        passes = token_passes(evaluator, lengths[candidates]).cumsum()
+        count = max(1, int(np.searchsorted(passes, MOST_BATCH_PASSES, "right")))
+        batches.append(remaining[:count])
+        remaining = remaining[count:]
+    return batches
+
+
+def plan_stretches(score: ScoreSettings, lengths: np.ndarray, begin: int, end: int) -> list[tuple[range, np.ndarray]]:
+    """Documents `begin` to `end` in stretches, each with the documents that the model scores in its turn.
+
+    Stretches shrink, so that each one's replay hides behind the later ones and little is left at the end. Each
+    passes its longest documents back to the one before it, where they have the time that their many steps take.
+    """
+    batch_size = score.ttt_batch_size
+    bounds = [begin]
+    overlaps = end == len(lengths) and score.scorer_kinds  # an earlier phase hides behind the next one whole
+    while overlaps and end - bounds[-1] >= 2 * batch_size:
+        bounds.append(bounds[-1] + max(batch_size, int(STRETCH_SHARE * (end - bounds[-1]))))
+    stretches = []
+    passed_back = np.zeros(0, np.int64)
+    for first, stop in reversed(list(itertools.pairwise([*bounds, end]))):
+        pool = longest_first(np.concatenate([np.arange(first, stop), passed_back]), lengths)
+        count = 0 if first == begin else min(PASSED_BACK_BATCHES * batch_size, len(pool) // 2)
+        passed_back = pool[:count]
+        stretches.append((range(first, stop), pool[count:]))
+    return stretches[::-1]
+
+
+def plan_schedule(evaluator: Evaluator, lengths: np.ndarray) -> Schedule:
+    schedule = Schedule([], [], [])
+    phase_ends = [end for end in evaluator.phase_ends if end < len(lengths)]
+    for begin, end in itertools.pairwise([0, *phase_ends, len(lengths)]):
+        phase_start = len(schedule.batches)
+        for documents, scored in plan_stretches(evaluator.score, lengths, begin, end):
+            first_job = len(schedule.batches)
+            schedule.batches.extend(plan_batches(evaluator, lengths, scored))
+            schedule.stretches.append(Stretch(documents, range(first_job, len(schedule.batches))))
+        schedule.phases.append(Stretch(range(begin, end), range(phase_start, len(schedule.batches))))
+    return schedule
+
+
+# ---- Watching the work -----------------------------------------------------------------------------------------------
+
+
+class TrainingMonitor:
+    """What happens between two steps: the log, and off the clock, validation and saves."""
+
+    def __init__(
+        self, trainer: Trainer, clock: Clock, validate: Callable[[GPT, bool], Score], signals: Sequence[int]
+    ) -> None:
+        self.trainer = trainer
+        self.clock = clock
+        self.validate = validate
+        self.signals = signals
+        self.saved_at = clock.spent
+
+    def after_step(self, vote: Vote, step_seconds: float, looped: bool, done: bool) -> None:
+        trainer = self.trainer
+        run = trainer.settings.run
+        step = trainer.optimizer.steps
+        iterations = trainer.settings.train.iterations
+        if not math.isfinite(vote.loss):
+            raise RunError(f"The training loss is {vote.loss} at step {step}. Lower the learning rates.")
+        if run.train_log_every and (step % run.train_log_every == 0 or step == 1 or done):
+            self.log_step(vote, step_flops(trainer.settings, looped) / step_seconds)
+        if run.val_loss_every and step % run.val_loss_every == 0:
+            with self.clock.paused():
+                trainer.runtime.log(f"step:{step}/{iterations} {self.validate(trainer.model, looped)}")
+        if not done and (vote.stop or 0 < run.save_every_seconds <= vote.seconds - self.saved_at):
+            with self.clock.paused():
+                self.saved_at = self.clock.spent
+                save_progress(trainer, self.saved_at)
+            if vote.stop:
+                raise Interrupted(f"Stopped by a signal after step {step}, which is saved.")
+        if done and step < iterations:
+            milliseconds = 1000 * vote.seconds
+            trainer.runtime.log(
+                f"stopping_early: wallclock_cap train_time:{milliseconds:.0f}ms step:{step}/{iterations}"
+            )
+
+    def log_step(self, vote: Vote, flops: float) -> None:
+        step = self.trainer.optimizer.steps
+        train = self.trainer.settings.train
+        milliseconds = 1000 * vote.seconds
+        self.trainer.runtime.log(
+            f"step:{step}/{train.iterations} train_loss:{vote.loss:.6f} train_time:{milliseconds:.0f}ms "
+            f"step_avg:{milliseconds / step:.2f}ms tok/s:{step * train.train_batch_tokens / vote.seconds:.0f} "
+            f"peak_share:{flops / self.trainer.peak_flops:.2f}"
+        )
+
+
+class EvalMonitor:
+    """The bar, and the log's account of the evaluation's time. Without a clock it logs nothing."""
+
+    REPORTS_AT = (0.1, 0.5)  # shares of the split replayed
+
+    def __init__(self, passes: np.ndarray, schedule: Schedule, runtime: Runtime, clock: Clock | None) -> None:
+        self.runtime = runtime
+        self.clock = clock
+        self.passes_before = np.cumsum([0, *(passes[batch].sum() for batch in schedule.batches)])  # by job
+        self.reports = list(self.REPORTS_AT)
+        self.started = self.now()
+        self.last_batch_at = self.started
+        quiet = runtime.rank > 0 or None  # None: unless there is a terminal
+        self.bar = tqdm(total=self.passes_before[-1], desc="scoring", unit_scale=True, leave=False, disable=quiet)
+
+    def now(self) -> float:
+        return self.clock.read() if self.clock else 0.0
+
+    def note_batch(self) -> None:
+        self.last_batch_at = self.now()
+
+    def project(self, replay: Replay) -> None:
+        """Log when the whole evaluation should end, once the pace of both the model and the replay is known."""
+        passes_done = self.passes_before[replay.queue.taken()]
+        all_passes = self.passes_before[-1]
+        self.bar.update(passes_done - self.bar.n)
+        targets = len(replay.split.target_bytes)
+        share = replay.replayed / targets
+        if not (self.clock and self.reports and share >= self.reports[0]):
+            return
+        self.reports = [later for later in self.reports if later > share]
+        ranks = self.runtime.world
+        now = self.now()
+        model_spent = ranks * (now - self.started) - replay.seconds  # summed over the ranks
+        model_left = model_spent * (all_passes / passes_done - 1)
+        replay_left = replay.seconds * (1 / share - 1)
+        finish = now + max(replay_left, (model_left + replay_left) / ranks)
+        self.runtime.log(f"eval_projected:{finish:.0f}s passes_a_token:{all_passes / targets:.1f}")
+
+    def close(self, replay: Replay) -> None:
+        self.bar.close()
+        last_forward = max(gather(self.last_batch_at))
+        if self.clock:
+            self.runtime.log(
+                f"eval_stages before_model:{self.started:.2f}s model:{last_forward - self.started:.2f}s "
+                f"after_model:{self.now() - last_forward:.2f}s replay:{replay.seconds:.2f}s"
+            )
+
+
 # ======================================================================================================================
-# 3. Data
+# 12. Checks of the data
 # ======================================================================================================================
 
-SHARD_MAGIC, SHARD_HEADER_BYTES = (20240520, 1), 1024
+SHARD_MAGIC = (20240520, 1)
+SHARD_HEADER_BYTES = 1024
 MANIFEST_FORMAT = 1
-NO_TARGET = -100  # cross_entropy ignores it
-HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 WRONG_SPLIT_SHARE = 0.05  # crawls hold natural duplicates; more validation documents than this is a wrong split
 
 
@@ -1001,18 +4401,20 @@ class Dataset:
         """The "train", "val" or "val_bytes" shards in order, checked against the manifest."""
         pattern = re.compile(rf"fineweb_{kind}_\d+\.bin")
         names = sorted(path.name for path in self.folder.iterdir() if pattern.fullmatch(path.name))
-        listed = {name: facts for name, facts in self.manifest.get("files", {}).items() if pattern.fullmatch(name)}
+        listed = {name: entry for name, entry in self.manifest.get("files", {}).items() if pattern.fullmatch(name)}
         expected = list(listed) if self.manifest else [f"fineweb_{kind}_{n:06d}.bin" for n in range(len(names))]
+        advice = "Prepare or download the data again."
         if self.manifest or kind != "train":  # any choice of hosted training shards is fair
-            for name in sorted(set(expected) ^ set(names), key=lambda name: (name in names, name)):
-                trouble = "is not in the manifest" if name in names else "is missing"
-                raise UserError(f"{self.folder / name} {trouble}. Prepare or download the data again.")
+            if missing := set(expected) - set(names):
+                raise UserError(f"{self.folder / min(missing)} is missing. {advice}")
+            if unlisted := set(names) - set(expected):
+                raise UserError(f"{self.folder / min(unlisted)} is not in the manifest. {advice}")
         shards = {name: read_shard(self.folder / name) for name in names}
-        for name, facts in listed.items():
+        for name, entry in listed.items():
             # Hashing 16 GB of training shards would delay every run, so their length has to do.
-            intact = kind == "train" or sha256((self.folder / name).read_bytes()) == facts["sha256"]
-            if len(shards[name]) != facts["tokens"] or not intact:
-                raise UserError(f"{self.folder / name} differs from the manifest. Prepare or download the data again.")
+            intact = kind == "train" or sha256((self.folder / name).read_bytes()) == entry["sha256"]
+            if len(shards[name]) != entry["tokens"] or not intact:
+                raise UserError(f"{self.folder / name} differs from the manifest. {advice}")
         return list(shards.values())
 
     def spellings(self) -> list[bytes]:
@@ -1053,7 +4455,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
             return {}  # the hosts' manifests list no files
         if manifest["format"] > MANIFEST_FORMAT:
             raise UserError(f"{path} was written by a newer release. Update train_gpt.py.")
-        files = {name: {key: facts[key] for key in ("tokens", "sha256")} for name, facts in manifest["files"].items()}
+        files = {name: {key: entry[key] for key in ("tokens", "sha256")} for name, entry in manifest["files"].items()}
         return {"files": files, "tokenizer": {key: str(manifest["tokenizer"][key]) for key in ("file", "sha256")}}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged ({error!r}). Prepare or download the data again.") from None
@@ -1080,71 +4482,6 @@ def open_dataset(run: RunSettings) -> Dataset:
     return Dataset(folder, manifest, tokenizer, sha256(model))
 
 
-@dataclass(frozen=True)
-class Split:
-    """Validation text. A document's targets run up to and including the next BOS."""
-
-    tokens: np.ndarray  # [N + 1], starting with a BOS
-    target_bytes: np.ndarray  # [N], of the original text
-    whole: bool = True
-
-    @functools.cached_property
-    def starts(self) -> np.ndarray:
-        """Each document's first target. A BOS at the very end starts none."""
-        return np.flatnonzero(self.tokens[:-1] == BOS)
-
-    @functools.cached_property
-    def lengths(self) -> np.ndarray:
-        return np.diff(self.starts, append=len(self.target_bytes))
-
-    def head(self, documents: int, targets: int) -> Split:
-        """At most so many documents and targets; 0 sets no limit."""
-        size = len(self.target_bytes)
-        stop = min(targets or size, int(self.starts[documents]) if 0 < documents < len(self.starts) else size)
-        return Split(self.tokens[: stop + 1], self.target_bytes[:stop], self.whole and stop == size)
-
-
-@dataclass(frozen=True)
-class Score:
-    """The one definition of BPB."""
-
-    nats: float
-    tokens: int
-    bytes: int
-
-    @staticmethod
-    def total(nats: np.ndarray, split: Split) -> Score:
-        """Of the split's first len(nats) targets."""
-        return Score(
-            float(nats.sum(dtype=np.float64)), len(nats), int(split.target_bytes[: len(nats)].sum(dtype=np.int64))
-        )
-
-    @property
-    def loss(self) -> float:
-        return self.nats / self.tokens
-
-    @property
-    def bpb(self) -> float:
-        return self.nats / math.log(2) / self.bytes
-
-    def __str__(self) -> str:
-        return f"val_loss:{self.loss:.8f} val_bpb:{self.bpb:.8f}"
-
-
-def piece_bytes(tokenizer: sentencepiece.SentencePieceProcessor, tokens: np.ndarray) -> np.ndarray:
-    """The contest's byte count of each target, for shards without a sidecar."""
-    ids = range(tokenizer.vocab_size())
-    pieces = [tokenizer.id_to_piece(i) for i in ids]
-    if any("\ue001" in piece for piece in pieces):
-        raise UserError("This is a CaseOps tokenizer, whose shards need their sidecars, fineweb_val_bytes_*.bin.")
-    silent = np.array([tokenizer.is_control(i) or tokenizer.is_unknown(i) or tokenizer.is_unused(i) for i in ids])
-    sizes = np.array(
-        [1 if tokenizer.is_byte(i) else len(pieces[i].removeprefix("▁").replace("▁", " ").encode()) for i in ids], "u2"
-    )
-    spaced = np.array([piece.startswith("▁") for piece in pieces])
-    return (sizes * ~silent)[tokens[1:]] + (spaced[tokens[1:]] & ~silent[tokens[:-1]])
-
-
 def check_vocabulary(largest_id: int, vocab_size: int, folder: Path) -> None:
     if largest_id >= vocab_size:
         raise UserError(
@@ -1153,7 +4490,8 @@ def check_vocabulary(largest_id: int, vocab_size: int, folder: Path) -> None:
 
 
 def load_validation(dataset: Dataset, vocab_size: int) -> Split:
-    shards, sidecars = dataset.shards("val"), dataset.shards("val_bytes")
+    shards = dataset.shards("val")
+    sidecars = dataset.shards("val_bytes")
     if sum(map(len, shards)) < 2:
         raise UserError(f"{dataset.folder} holds no validation tokens. Prepare or download the data again.")
     tokens = np.concatenate(shards)
@@ -1166,1283 +4504,98 @@ def load_validation(dataset: Dataset, vocab_size: int) -> Split:
         return Split(tokens, np.concatenate(sidecars)[1:])
     if dataset.tokenizer is None:
         raise UserError(f"{dataset.folder} has no sidecars, so counting bytes needs the tokenizer. Set TOKENIZER_PATH.")
+    if any("\ue001" in dataset.tokenizer.id_to_piece(i) for i in range(dataset.tokenizer.vocab_size())):
+        raise UserError("This is a CaseOps tokenizer, whose shards need their sidecars, fineweb_val_bytes_*.bin.")
     target_bytes = piece_bytes(dataset.tokenizer, tokens)
     if not dataset.manifest and tokens.max() < vocab_size // 2:  # BPE gives single letters the highest ids
         raise UserError(f"{dataset.folder} was made with a smaller tokenizer than this one. Correct TOKENIZER_PATH.")
     return Split(tokens, target_bytes)
 
 
-@native()
+@jit()
 def hash_documents(tokens: np.ndarray, carried: np.uint64) -> tuple[np.ndarray, int]:
-    """A hash of each stretch between BOS tokens (0 if empty), the first going on from `carried`; the largest token."""
-    count, largest = 1, 0
+    """A hash of each run of tokens between BOS (0 if empty), the first going on from `carried`; the largest token."""
+    count = 1
+    largest = 0
     for i in range(len(tokens)):
         count += tokens[i] == BOS
         largest = max(largest, tokens[i])
     hashes = np.empty(count, np.uint64)
-    running, done = carried, 0
+    running = carried
+    done = 0
     for i in range(len(tokens)):
         if tokens[i] == BOS:
             hashes[done] = running
-            running, done = np.uint64(0), done + 1
+            running = np.uint64(0)
+            done += 1
         else:
             running = (running ^ np.uint64(tokens[i] + 1)) * HASH_MULTIPLIER
     hashes[done] = running
     return hashes, largest
 
 
-def scan_shard(shards: Sequence[np.ndarray], index: int) -> tuple[np.ndarray, int]:
+def hash_shard(shards: Sequence[np.ndarray], index: int) -> tuple[np.ndarray, int]:
     """The hashes of the documents that start in this shard, and its largest token."""
     hashes, largest = hash_documents(shards[index], np.uint64(0))
-    size = 1 << 16
-    for block in (shard[at : at + size] for shard in shards[index + 1 :] for at in range(0, len(shard), size)):
-        if len(hashes) == 1:
-            break
-        rest, _ = hash_documents(block, hashes[-1])  # the last document may go on in the next shards
-        hashes[-1] = rest[0]
-        if len(rest) > 1:
-            break
+    if len(hashes) > 1:  # the last document may go on in the next shards
+        piece = 1 << 16
+        later = (shard[at : at + piece] for shard in shards[index + 1 :] for at in range(0, len(shard), piece))
+        for tokens in later:
+            rest, _ = hash_documents(tokens, hashes[-1])
+            hashes[-1] = rest[0]
+            if len(rest) > 1:
+                break
     return hashes[1:], largest
+
+
+class ShardScan(NamedTuple):
+    leaked: np.ndarray  # for each validation document that holds text, whether it is in the shards
+    documents: int
+    largest_token: int
+
+
+def scan_shards(shards: Sequence[np.ndarray], indices: Iterable[int], split: Split) -> ShardScan:
+    validation, _ = hash_documents(split.tokens, np.uint64(0))
+    validation = np.sort(validation[validation != 0])
+    leaked = np.zeros(len(validation), bool)
+    documents = 0
+    largest_token = 0
+    for index in indices:
+        hashes, largest = hash_shard(shards, index)
+        leaked |= np.isin(validation, hashes)
+        documents += len(hashes)
+        largest_token = max(largest_token, largest)
+    return ShardScan(leaked, documents, largest_token)
 
 
 def check_training_shards(dataset: Dataset, split: Split, vocab_size: int, runtime: Runtime) -> int:
     """Refuse shards that do not fit the model or that hold the validation split. Return the documents found in both."""
     with agreed():
         shards = dataset.shards("train")
-    validation = hash_documents(split.tokens, np.uint64(0))[0]
-    validation = np.sort(validation[validation != 0])
-    leaked, documents, largest = np.zeros(len(validation), bool), 0, 0
-    for index in range(runtime.rank, len(shards), runtime.world):
-        hashes, largest_here = scan_shard(shards, index)
-        leaked |= np.isin(validation, hashes)
-        documents, largest = documents + len(hashes), max(largest, largest_here)
-    if not sum(gather(documents)):
+    scans = gather(scan_shards(shards, range(runtime.rank, len(shards), runtime.world), split))
+    if not any(scan.documents for scan in scans):
         raise UserError(f"{dataset.folder} holds no training documents that start with BOS ({BOS}). Prepare it again.")
-    check_vocabulary(max(gather(largest)), vocab_size, dataset.folder)
-    found = int(np.any(gather(leaked), axis=0).sum())
-    if found > WRONG_SPLIT_SHARE * len(validation):
+    check_vocabulary(max(scan.largest_token for scan in scans), vocab_size, dataset.folder)
+    leaked = np.any([scan.leaked for scan in scans], axis=0)
+    found = int(leaked.sum())
+    if found > WRONG_SPLIT_SHARE * leaked.size:
         raise UserError(
-            f"{found} of {len(validation)} validation documents are also in the training shards of {dataset.folder}, "
+            f"{found} of {leaked.size} validation documents are also in the training shards of {dataset.folder}, "
             "so any score would be a phantom. Prepare the data again with prepare_caseops_data.py."
         )
     return found
 
 
-class Layout(NamedTuple):
-    """How tokens relate to their neighbours. Without offsets, each row of the batch is one causal segment."""
-
-    positions: Tensor  # [B or 1, T] within the segment
-    offsets: Tensor | None = None  # int32 bounds of the segments packed into a single row, padded with T
-    longest: int = 0  # no segment is longer
-    cached: int = 0  # the first tokens of each row are not run: the taps hold their keys and values
-
-
-class Row(NamedTuple):
-    ids: Tensor  # [1, T]
-    targets: Tensor  # [1, T], NO_TARGET at padding
-    layout: Layout
-
-
-@dataclass(frozen=True)
-class RowShape:
-    tokens: int  # most tokens in a row
-    longest: int  # documents are cut every so many tokens
-    segments: int  # most segments in a row, those of its padding included
-    padded: bool  # all rows get one shape, for the compiler
-    cut: int = 0  # a shorter cut for now, which changes no shape
-
-    def pack(self, tokens: np.ndarray) -> list[tuple[np.ndarray, ...]]:
-        """A micro-batch as rows of (ids, targets, positions, offsets). Rows end between segments, so none is cut."""
-        size = len(tokens) - 1
-        documents = np.union1d(np.flatnonzero(tokens[:-1] == BOS), [0, size])
-        cuts = [np.arange(a, b, self.cut or self.longest) for a, b in itertools.pairwise(documents)]
-        bounds = np.concatenate([*cuts, [size]])
-        rows: list[tuple[np.ndarray, ...]] = []
-        while len(bounds) > 1:
-            sizes = bounds[1:] - bounds[0]  # of a row that ends after each segment
-            padding_segments = np.ceil((self.tokens - sizes) / self.longest) * self.padded
-            fits = (sizes <= self.tokens) & (np.arange(1, len(bounds)) + padding_segments <= self.segments)
-            count = int(np.flatnonzero(fits)[-1]) + 1
-            rows.append(
-                self.row(tokens[bounds[0] : bounds[count] + 1].astype(np.int64), bounds[: count + 1] - bounds[0])
-            )
-            bounds = bounds[count:]
-        return rows
-
-    def row(self, tokens: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, ...]:
-        ids, targets, size = tokens[:-1], tokens[1:], len(tokens) - 1
-        if self.padded:
-            ids = np.pad(ids, (0, self.tokens - size))
-            targets = np.pad(targets, (0, self.tokens - size), constant_values=NO_TARGET)
-            # Padding needs segments too: flash attention leaves garbage at tokens that are in none.
-            offsets = np.append(offsets[:-1], np.arange(size, self.tokens, self.longest))
-            offsets = np.pad(offsets, (0, self.segments + 1 - len(offsets)), constant_values=self.tokens)
-        positions = np.arange(len(ids)) - np.repeat(offsets[:-1], np.diff(offsets))
-        return ids[None], targets[None], positions[None], offsets.astype(np.int32)
-
-    def upload(self, arrays: tuple[np.ndarray, ...], runtime: Runtime) -> Row:
-        ids, targets, positions, offsets = map(runtime.upload, arrays)
-        return Row(ids, targets, Layout(positions, offsets, self.longest))
-
-
-def synthetic_tokens(count: int, vocab_size: int, document_length: int) -> np.ndarray:
-    tokens = np.random.default_rng(0).integers(min(BOS + 1, vocab_size - 1), vocab_size, count, np.uint16)
-    tokens[::document_length] = BOS
-    return tokens
-
-
-def read_wrapping(shards: Sequence[np.ndarray], start: int, count: int) -> np.ndarray:
-    """Tokens of the endless stream that the shards make when read in order, over and over."""
-    start %= sum(map(len, shards))
-    parts, endless = [], itertools.cycle(shards)
-    while count:
-        shard = next(endless)
-        parts.append(shard[start : start + count])
-        start, count = max(0, start - len(shard)), count - len(parts[-1])
-    return np.concatenate(parts)
-
-
-def training_batches(
-    shards: Sequence[np.ndarray], first_step: int, shape: RowShape, train: TrainSettings, runtime: Runtime
-) -> Iterator[list[list[Row]]]:
-    """This rank's micro-batches, step by step. A thread reads and packs one step ahead."""
-    size = train.train_batch_tokens // train.micro_batches
-
-    def read(step: int) -> list[list[tuple[np.ndarray, ...]]]:
-        mine = range(step * train.micro_batches, (step + 1) * train.micro_batches)[runtime.rank :: runtime.world]
-        return [shape.pack(read_wrapping(shards, index * size, size + 1)) for index in mine]
-
-    with ThreadPoolExecutor(1) as reader:
-        pending = reader.submit(read, first_step)
-        for step in itertools.count(first_step + 1):
-            ready, pending = pending.result(), reader.submit(read, step)
-            yield [[shape.upload(arrays, runtime) for arrays in rows] for rows in ready]
-
-
 # ======================================================================================================================
-# 4. Model
-# ======================================================================================================================
-
-LAYER_MATRICES = ("query", "key", "value", "attn_out", "mlp_up", "mlp_down")
-
-
-class LayerMatrices(NamedTuple):
-    """A layer's matrices as they are multiplied: joined, scaled, and cast to the activations' precision."""
-
-    joint: Tensor  # all that reads the attention's input: query, key, value and the head gates
-    attn_out: Tensor
-    mlp_up: Tensor
-    mlp_down: Tensor
-
-
-class Taps(NamedTuple):
-    """What test-time training and calibration attach to one visit's matrices, by the matrix's name."""
-
-    adapters: Mapping[str, tuple[Tensor, Tensor]] = {}  # each row's own A [B, rank, in] and B [B, out, rank]
-    adapter_scale: Tensor | float = 1.0
-    hessians: Mapping[str, Tensor] = {}  # running sums of x x' over its inputs; at `name:output`, over its gradients
-    with_cached: Callable[[Tensor], Tensor] | None = None  # puts earlier tokens before keys and values [2, B, T, G, E]
-    frozen: LayerMatrices | None = None  # made once, while the weights do not change
-
-
-NO_TAPS = Taps()
-
-
-def tapped(y: Tensor, x: Tensor, name: str, taps: Taps, scale: Tensor | None = None) -> Tensor:
-    """Every product y of a matrix passes through here, which is where taps attach. `x` is what they read."""
-    if name in taps.hessians:
-        add_second_moment(taps.hessians[name], x)
-    if (total := taps.hessians.get(f"{name}:output")) is not None:
-        y.register_hook(lambda grad: add_second_moment(total, grad if scale is None else grad * scale))
-    if name in taps.adapters:
-        a, b = taps.adapters[name]
-        change = ((x @ a.mT) * taps.adapter_scale) @ b.mT
-        y = y + (change if scale is None else change * scale.to(y.dtype))
-    return y
-
-
-def add_second_moment(total: Tensor, x: Tensor) -> None:
-    flat = x.detach().flatten(0, -2).float()
-    total.addmm_(flat.T, flat)
-
-
-def norm(x: Tensor) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], eps=2**-23)
-
-
-def rotate(x: Tensor, rotary: Tensor) -> Tensor:
-    """Turn the first channels of each head of x [B, T, heads, E] by rotary [B, T, 1, cosines then sines]."""
-    cos, sin = rotary.chunk(2, -1)
-    half = cos.size(-1)
-    p, q, rest = x.split([half, half, x.size(-1) - 2 * half], -1)
-    return torch.cat([p * cos + q * sin, q * cos - p * sin, rest], -1)
-
-
-def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    """Causal attention, one segment at a time: the CPU's kernel, and the plain twin of the flash kernels."""
-    if layout.offsets is None:
-        new, size = q.size(1), k.size(1)
-        positions = torch.arange(size, device=q.device)  # tril would fix the cache's length in a compiled graph
-        mask = positions <= positions[size - new :, None] if new < size else None
-        if (
-            q.dtype == torch.float32 or new < size
-        ):  # with grouped heads a GPU would fall to the kernel that keeps T x T scores
-            k, v = (x.repeat_interleave(q.size(2) // x.size(2), 2) for x in (k, v))
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True).transpose(1, 2)
-    if q.is_cpu and q.dtype != torch.float32:  # its bfloat16 kernel is built anew for each length
-        return sdpa_attention(q.float(), k.float(), v.float(), layout).to(q.dtype)
-    sizes = layout.offsets.unique_consecutive().diff().tolist()
-    segments = zip(q.split(sizes, 1), k.split(sizes, 1), v.split(sizes, 1), strict=True)
-    return torch.cat([sdpa_attention(*segment, Layout(layout.positions)) for segment in segments], 1)
-
-
-def activation(x: Tensor) -> Tensor:
-    return F.leaky_relu(x, 0.5).square()
-
-
-def plain_mlp(z: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    return F.linear(activation(F.linear(z, up)), down)
-
-
-def softcap(raw: Tensor, cap: float) -> Tensor:
-    return torch.sigmoid(raw.float() * (2 / cap)) * (2 * cap) - cap  # cap * tanh(raw / cap), but quicker
-
-
-def plain_loss(raw: Tensor, targets: Tensor, cap: float) -> tuple[Tensor, Tensor]:
-    """Cross-entropy [T] of the logits raw [T, V] once they are capped, and its gradient by `raw`. Padding gets 0."""
-    logits, real = softcap(raw, cap), targets[:, None] != NO_TARGET
-    peak, is_target = softcap(raw.amax(1, True), cap), torch.arange(raw.size(1), device=raw.device) == targets[:, None]
-    odds = (logits - peak).exp()
-    total = odds.sum(1, True)
-    losses = total.log() + peak - softcap(raw.gather(1, targets[:, None] * real), cap)
-    grad = (odds * (real / total) - is_target.float()) * (1 - (logits * (1 / cap)).square())
-    return (losses * real)[:, 0], grad.to(raw.dtype)
-
-
-class Kernels(NamedTuple):
-    """The parts of the model that have a faster form on a GPU. The defaults are their plain twins."""
-
-    attention: Callable[[Tensor, Tensor, Tensor, Layout], Tensor] = sdpa_attention  # [B, T, H or G, E] in and out
-    mlp: Callable[[Tensor, Tensor, Tensor], Tensor] = plain_mlp
-    loss: Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]] = plain_loss
-
-
-class HeadLoss(torch.autograd.Function):
-    """The summed loss of state [T, D]. Its gradients are taken at once, so no [T, V] tensor outlives the call."""
-
-    @staticmethod
-    def forward(ctx: Any, state: Tensor, weight: Tensor, targets: Tensor, cap: float, kernel: Any) -> Tensor:
-        losses, grad = kernel(state @ weight.T, targets, cap)
-        ctx.save_for_backward(grad @ weight, grad.T @ state)
-        return losses.sum()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        return *(grad * upstream for grad in ctx.saved_tensors), None, None, None
-
-
-class Shared(NamedTuple):
-    """What every visit reads."""
-
-    x0: Tensor  # [B, T, D], the embedded tokens
-    rotary: Tensor
-    layout: Layout
-    values: Tensor | None  # [B, T, G * E], the value embeddings
-
-
-class SecondLane(NamedTuple):
-    """In the last layers the MLP reads a stream of its own, and both streams take both results."""
-
-    x: Tensor  # [B, T, D]
-    carry: Tensor  # [lane]
-    write: Tensor  # [attention or MLP, lane]
-
-
-def filled(value: float, *shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.full(shape, float(value)))
-
-
-class Layer(nn.Module):
-    depth_scale: Tensor
-
-    def __init__(self, shape: ModelSettings, index: int, kernels: Kernels) -> None:
-        super().__init__()
-        dim = shape.model_dim
-        self.shape, self.kernels = shape, kernels
-        self.xsa = index >= shape.num_layers - shape.xsa_last_n
-        self.query, self.attn_out = filled(0, dim, dim), filled(0, dim, dim)
-        self.key, self.value = filled(0, shape.kv_dim, dim), filled(0, shape.kv_dim, dim)
-        self.mlp_up, self.mlp_down = filled(0, shape.mlp_dim, dim), filled(0, dim, shape.mlp_dim)
-        self.attn_scale, self.mlp_scale = filled(1, dim), filled(1, dim)
-        self.input_mix = nn.Parameter(torch.stack([torch.ones(dim), torch.zeros(dim)]))
-        self.query_gain = filled(shape.qk_gain_init, shape.num_heads)
-        if shape.sparse_attn_gate_enabled:
-            self.head_gate = filled(0, shape.num_heads, shape.gate_window)
-        if shape.gated_attention:
-            self.dense_gate, self.dense_gate_bias = filled(0, shape.num_heads, dim), filled(4, shape.num_heads)
-        self.value_scale = filled(1, 1) if index in shape.value_layers else None
-        # A tensor, not a number, so that layers can share one compiled graph.
-        self.register_buffer("depth_scale", torch.tensor((index + 1) ** -0.5 if shape.ln_scale else 1.0), False)
-
-    def matrices(self, dtype: torch.dtype) -> LayerMatrices:
-        shape = self.shape
-        joint: list[Tensor] = [self.query, self.key, self.value]
-        if shape.sparse_attn_gate_enabled:
-            unread = shape.model_dim - shape.gate_window
-            joint.append(F.pad(shape.sparse_attn_gate_scale * self.head_gate, (0, unread)))
-        if shape.gated_attention:
-            joint.append(self.dense_gate)
-        # An output scale goes on its matrix, which is far smaller than the output.
-        return LayerMatrices(
-            joint=torch.cat(joint).to(dtype),
-            attn_out=(self.attn_scale[:, None] * self.attn_out).to(dtype),
-            mlp_up=self.mlp_up.to(dtype),
-            mlp_down=(self.mlp_scale[:, None] * self.mlp_down).to(dtype),
-        )
-
-    def forward(self, x: Tensor, lane: SecondLane | None, shared: Shared, taps: Taps) -> tuple[Tensor, Tensor | None]:
-        matrices = self.matrices(x.dtype) if taps.frozen is None else taps.frozen
-        mix = self.input_mix.to(x.dtype)
-        u = mix[0] * x + mix[1] * shared.x0
-        attended = self.attend(norm(u) * self.depth_scale, matrices, shared, taps)
-        if lane is None:
-            y = u + attended
-            return y + self.mlp(y, matrices, taps), None
-        fed = self.mlp(lane.x, matrices, taps)
-        return (
-            lane.carry[0] * x + lane.write[0, 0] * attended + lane.write[1, 0] * fed,
-            lane.carry[1] * lane.x + lane.write[0, 1] * attended + lane.write[1, 1] * fed,
-        )
-
-    def attend(self, a: Tensor, matrices: LayerMatrices, shared: Shared, taps: Taps) -> Tensor:
-        shape = self.shape
-        gate_sizes = [shape.num_heads] * (shape.sparse_attn_gate_enabled + shape.gated_attention)
-        q, k, v, *gates = F.linear(a, matrices.joint).split(
-            [shape.model_dim, shape.kv_dim, shape.kv_dim, *gate_sizes], -1
-        )
-        q = tapped(q, a, "query", taps)
-        k = tapped(k, a, "key", taps)
-        v = tapped(v, a, "value", taps)
-        if shape.gated_attention:
-            gates = [*gates[:-1], gates[-1] + self.dense_gate_bias.to(a.dtype)]
-        if self.value_scale is not None and shared.values is not None:
-            v = v + self.value_scale.to(a.dtype) * shared.values
-        q, k, v = (x.unflatten(-1, (-1, shape.head_dim)) for x in (q, k, v))
-        keys, values = taps.with_cached(torch.stack([norm(k), v])) if taps.with_cached else (norm(k), v)
-        q = rotate(norm(q), shared.rotary[:, -q.size(1) :]) * self.query_gain.to(a.dtype)[:, None]
-        heads = self.kernels.attention(q, rotate(keys, shared.rotary), values, shared.layout)
-        if self.xsa:  # the stream already holds a token's own value, so heads bring only what is new
-            grouped = heads.unflatten(2, (shape.num_kv_heads, -1))  # [B, T, G, H / G, E]
-            own = F.normalize(v, dim=-1).unsqueeze(3)
-            heads = (grouped - (grouped * own).sum(-1, keepdim=True) * own).flatten(2, 3)
-        for gate in gates:
-            heads = heads * torch.sigmoid(gate)[..., None]
-        y = F.linear(heads.flatten(2), matrices.attn_out)
-        return tapped(y, a if taps.adapters else heads.flatten(2), "attn_out", taps, self.attn_scale)
-
-    def mlp(self, x: Tensor, matrices: LayerMatrices, taps: Taps) -> Tensor:
-        z = norm(x) * self.depth_scale
-        up, down = matrices.mlp_up, matrices.mlp_down
-        if not taps.hessians:
-            return tapped(self.kernels.mlp(z, up, down), z, "mlp_down", taps, self.mlp_scale)
-        hidden = activation(tapped(F.linear(z, up), z, "mlp_up", taps))  # calibration looks inside
-        return tapped(F.linear(hidden, down), hidden, "mlp_down", taps, self.mlp_scale)
-
-
-class GPT(nn.Module):
-    """Float32 weights, cast to `dtype` as they are used."""
-
-    rotary: Tensor
-
-    def __init__(self, shape: ModelSettings, dtype: torch.dtype, kernels: Kernels) -> None:
-        super().__init__()
-        self.shape, self.dtype, self.kernels = shape, dtype, kernels
-        self.embedding = filled(0, shape.vocab_size, shape.model_dim)
-        self.layers = nn.ModuleList(Layer(shape, index, kernels) for index in range(shape.num_layers))
-        skips = len(shape.visits(looped=True)) // 2
-        self.skip_scale, self.skip_gate = filled(1, skips, shape.model_dim), filled(0, skips, shape.model_dim)
-        if shape.smear_gate_enabled:
-            self.smear_gate, self.smear_strength = filled(0, shape.gate_window), filled(0, 1)
-        if shape.parallel_start_layer:
-            self.lane_carry, self.lane_write = filled(1.1, shape.num_layers, 2), filled(1, shape.num_layers, 2, 2)
-        if shape.value_layers:
-            self.value_table, self.value_strength = filled(0, shape.vocab_size, shape.ve_dim), filled(0.1, 1)
-            self.value_projection = filled(0, shape.kv_dim, shape.ve_dim)
-        frequencies = shape.rope_base ** (-torch.arange(0, shape.rope_dims, 2).double() / shape.rope_dims)
-        angles = torch.outer(torch.arange(MAX_CONTEXT).double(), frequencies)
-        self.register_buffer("rotary", torch.cat([angles.cos(), angles.sin()], -1).to(dtype), False)
-
-    def randomize(self, seed: int) -> GPT:
-        generator = torch.Generator().manual_seed(seed)
-        nn.init.normal_(self.embedding, std=0.005, generator=generator)
-        for layer, name in itertools.product(self.layers, ("query", "key", "value", "mlp_up")):
-            nn.init.orthogonal_(getattr(layer, name), generator=generator)
-        if self.shape.value_layers:
-            nn.init.normal_(self.value_table, std=0.01, generator=generator)
-            nn.init.orthogonal_(self.value_projection, generator=generator)
-        return self
-
-    def forward(
-        self,
-        ids: Tensor,
-        layout: Layout,
-        visits: Sequence[int],
-        taps: Sequence[Taps] = (),
-        run_layer: Callable[..., tuple[Tensor, Tensor | None]] = Layer.forward,
-    ) -> Tensor:
-        """The final normed state [B, T, D]. `taps` has an entry for each visit; `run_layer` may be compiled."""
-        x, ids = self.embed(ids)[:, layout.cached :], ids[:, layout.cached :]
-        shared = Shared(x, self.rotary[layout.positions].unsqueeze(2), layout, self.embed_values(ids))
-        pushes = len(visits) // 2
-        skips: list[Tensor] = []
-        second: Tensor | None = None
-        for visit, index in enumerate(visits):
-            if second is None and 0 < self.shape.parallel_start_layer <= index:
-                second = x
-            if visit >= pushes and skips:
-                gate, scale = torch.sigmoid(self.skip_gate[visit - pushes]), self.skip_scale[visit - pushes]
-                x = gate.to(x.dtype) * x + ((1 - gate) * scale).to(x.dtype) * skips.pop()
-            lane = None if second is None else SecondLane(second, self.lane_carry[index], self.lane_write[index])
-            x, second = run_layer(self.layers[index], x, lane, shared, taps[visit] if taps else NO_TAPS)
-            if visit < pushes:
-                skips.append(x)
-        return norm(x if second is None else (x + second) / 2)
-
-    def embed(self, ids: Tensor) -> Tensor:
-        e = F.embedding(ids, self.embedding).to(self.dtype)
-        if self.shape.smear_gate_enabled:
-            gate = torch.sigmoid((e[..., : self.shape.gate_window] * self.smear_gate).sum(-1))
-            share = self.smear_strength * gate * (ids != BOS)  # nothing crosses from one document into the next
-            e = e + share.to(e.dtype)[..., None] * F.pad(e[:, :-1], (0, 0, 1, 0))
-        return norm(e)
-
-    def embed_values(self, ids: Tensor) -> Tensor | None:
-        if not self.shape.value_layers:
-            return None
-        projection = (self.value_strength * self.value_projection).to(self.dtype)
-        return F.linear(F.embedding(ids, self.value_table).to(self.dtype), projection)
-
-    def logits(self, state: Tensor, taps: Taps = NO_TAPS) -> Tensor:
-        raw = tapped(F.linear(state, self.embedding.to(state.dtype)), state, "embedding", taps)
-        return softcap(raw, self.shape.logit_softcap)
-
-    def summed_loss(self, state: Tensor, targets: Tensor) -> Tensor:
-        weight, cap = self.embedding.to(state.dtype), self.shape.logit_softcap
-        return HeadLoss.apply(state.flatten(0, 1), weight, targets.flatten(), cap, self.kernels.loss)
-
-
-def is_layer_matrix(name: str) -> bool:
-    return name.rpartition(".")[2] in LAYER_MATRICES
-
-
-def is_matrix(name: str) -> bool:
-    return name == "embedding" or is_layer_matrix(name)
-
-
-def activation_bytes(shape: ModelSettings, dtype: torch.dtype, compiled: bool) -> float:
-    """An upper estimate of the memory that one token takes in a forward and backward pass."""
-    per_visit = (14 * shape.model_dim + 3 * shape.mlp_dim) * dtype.itemsize
-    return (len(shape.visits(looped=True)) * per_visit + 12 * shape.vocab_size) * (1 if compiled else 1.75)
-
-
-# ======================================================================================================================
-# 5. Optimizer
-# ======================================================================================================================
-
-NEWTON_SCHULZ = (
-    (8.156554524902461, -22.48329292557795, 15.878769915207462),
-    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
-    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
-    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
-    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
-)
-
-
-def orthogonalize(matrices: Tensor) -> Tensor:
-    """Bring the singular values of each of a stack of matrices close to 1."""
-    tall = matrices.size(-2) > matrices.size(-1)
-    x = matrices.mT if tall else matrices
-    x = x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-7)
-    for a, b, c in NEWTON_SCHULZ:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
-
-
-class Scheduled(NamedTuple):
-    """What changes from step to step, as 0-d tensors so that nothing recompiles."""
-
-    lr_scale: Tensor
-    momentum: Tensor
-    step: Tensor
-    ema_share: Tensor
-
-
-class Rule(NamedTuple):
-    muon: bool  # or else AdamW
-    lr: float
-    decay: float
-    betas: tuple[float, float]  # AdamW's
-    dtype: torch.dtype  # of Muon's orthogonalisation
-
-
-def update_shard(
-    weights: Tensor, average: Tensor, grad: Tensor, moments: Sequence[Tensor], now: Scheduled, rule: Rule
-) -> None:
-    if rule.muon:
-        moments[0].mul_(now.momentum).add_(grad)
-        ahead = F.normalize(grad + now.momentum * moments[0], dim=-1, eps=1e-7)
-        direction = orthogonalize(ahead.to(rule.dtype)).float() * max(1, grad.size(-2) / grad.size(-1)) ** 0.5
-    else:
-        beta1, beta2 = rule.betas
-        mean = moments[0].lerp_(grad, 1 - beta1) / (1 - beta1**now.step)
-        square = moments[1].lerp_(grad.square(), 1 - beta2) / (1 - beta2**now.step)
-        direction = mean / (square.sqrt() + 1e-8)
-    lr = rule.lr * now.lr_scale
-    weights.mul_(1 - lr * rule.decay).sub_(lr * direction)
-    average.lerp_(weights, now.ema_share)
-
-
-class Bank:
-    """Parameters of one rule, moved into one tensor that is dealt out to the ranks along its first axis."""
-
-    def __init__(self, parameters: Sequence[nn.Parameter], rule: Rule, runtime: Runtime) -> None:
-        self.rule = rule
-        unit = parameters[0].shape if rule.muon else torch.Size([8])  # Muon needs whole matrices; 8 keeps alignment
-        units = [math.ceil(parameter.numel() / unit.numel()) for parameter in parameters]
-        share = math.ceil(sum(units) / runtime.world)
-        self.size = sum(units) * unit.numel()  # without the padding that evens out the ranks
-        self.weights = torch.zeros(share * runtime.world, *unit, device=runtime.device)
-        self.grads = torch.zeros_like(self.weights)
-        self.grad_of: dict[nn.Parameter, Tensor] = {}
-        for parameter, start in zip(parameters, itertools.accumulate(units, initial=0), strict=False):
-            weight, grad = (whole[start:].flatten()[: parameter.numel()] for whole in (self.weights, self.grads))
-            parameter.data = weight.view_as(parameter).copy_(parameter.data)
-            self.grad_of[parameter] = grad.view_as(parameter)
-        self.shard = self.weights.chunk(runtime.world)[runtime.rank].clone()
-        self.shard_average, self.shard_grad = self.shard.clone(), torch.zeros_like(self.shard)
-        self.moments = [torch.zeros_like(self.shard) for _ in range(1 if rule.muon else 2)]
-
-
-class Optimizer:
-    """Muon for the layers' matrices and AdamW for the rest. Each rank updates and averages only its share."""
-
-    def __init__(self, model: GPT, train: TrainSettings, runtime: Runtime, compiled: bool) -> None:
-        self.train, self.runtime, self.count, self.swa_samples = train, runtime, 0, 0
-        groups: dict[tuple[bool, float, float, tuple[int, ...]], list[nn.Parameter]] = {}
-        for name, parameter in model.named_parameters():
-            if is_layer_matrix(name):
-                key = (True, train.matrix_lr, train.muon_wd, tuple(parameter.shape))
-            elif name in ("embedding", "value_table"):
-                key = (False, train.tied_embed_lr, train.embed_wd, ())
-            else:
-                key = (False, train.scalar_lr, train.adam_wd, ())
-            groups.setdefault(key, []).append(parameter)
-        self.banks = [
-            Bank(parameters, Rule(muon, lr, decay, (train.beta1, train.beta2), runtime.train_dtype), runtime)
-            for (muon, lr, decay, _), parameters in groups.items()
-        ]
-        self.banks.sort(key=lambda bank: bank.size)  # small ones arrive first, while the large ones travel
-        self.now = Scheduled(*(torch.zeros((), device=runtime.device) for _ in Scheduled._fields))
-        self.update = torch.compile(update_shard, dynamic=False, fullgraph=True) if compiled else update_shard
-
-    def take_micro_batch(self) -> Tensor:
-        """Clip the parameters' gradients and move them into the step's average. Return their norm before clipping."""
-        totals, grads = [], []
-        for bank in self.banks:
-            for parameter, total in bank.grad_of.items():
-                if parameter.grad is not None:
-                    totals.append(total)
-                    grads.append(parameter.grad)
-                    parameter.grad = None
-        length = torch.stack(torch._foreach_norm(grads)).norm()
-        clip = ((self.train.grad_clip_norm or math.inf) / (length + 1e-6)).clamp(max=1)
-        torch._foreach_mul_(grads, clip / self.train.micro_batches)
-        torch._foreach_add_(totals, grads)
-        return length
-
-    def share_in_average(self, lr_scale: float) -> float:
-        """How much of the exported average this step's weights become."""
-        if not self.train.swa_enabled:
-            # The EMA looks back over at most a ninth of the steps so far, or a short run would export its start.
-            return max(1 - self.train.ema_decay, 9 / (self.count + 8))
-        if lr_scale < 0.2 and self.count % self.train.swa_every == 0:
-            self.swa_samples += 1
-            return 1 / self.swa_samples
-        return float(not self.swa_samples)
-
-    def step(self, lr_scale: float, momentum: float) -> None:
-        self.count += 1
-        now = lr_scale, momentum, self.count, self.share_in_average(lr_scale)
-        for tensor, value in zip(self.now, now, strict=True):
-            tensor.fill_(value)
-        start = self.runtime.start_collective
-        arrivals = [start("reduce_scatter", bank.shard_grad, bank.grads) for bank in self.banks]
-        departures = []
-        for bank, wait in zip(self.banks, arrivals, strict=True):
-            wait()
-            self.update(bank.shard, bank.shard_average, bank.shard_grad, bank.moments, self.now, bank.rule)
-            departures.append(start("all_gather", bank.weights, bank.shard))
-            bank.grads.zero_()
-        for wait in departures:
-            wait()
-
-    def forget(self) -> None:
-        """Undo steps that were taken at rate 0."""
-        self.count = self.swa_samples = 0
-        for bank in self.banks:
-            torch._foreach_zero_(bank.moments)
-
-    def state(self) -> Tensor:
-        """Weights, average and moments as one vector, which is the same for any number of ranks."""
-        parts = []
-        for bank in self.banks:
-            for shard in (bank.shard, bank.shard_average, *bank.moments):
-                self.runtime.start_collective("all_gather", whole := torch.empty_like(bank.weights), shard)()
-                parts.append(whole.flatten()[: bank.size])
-        return torch.cat(parts)
-
-    def restore(self, state: Tensor) -> None:
-        for bank in self.banks:
-            for shard in (bank.shard, bank.shard_average, *bank.moments):
-                whole, state = F.pad(state[: bank.size], (0, bank.weights.numel() - bank.size)), state[bank.size :]
-                shard.copy_(whole.view(-1, *shard.shape)[self.runtime.rank])
-            self.runtime.start_collective("all_gather", bank.weights, bank.shard)()
-
-    def adopt_average(self) -> None:
-        for bank in self.banks:
-            self.runtime.start_collective("all_gather", bank.weights, bank.shard_average)()
-
-
-# ======================================================================================================================
-# 6. Training
-# ======================================================================================================================
-
-CPU_COMPILE_REPAID_SECONDS = 300
-PROGRESS_MAGIC, PROGRESS_HEAD = b"GOLFPRG1", struct.Struct("<8sdQQ")  # then seconds, steps and SWA samples
-Validate = Callable[[GPT, bool], "Score"]
-
-
-def step_flops(settings: Settings, looped: bool) -> int:
-    """Of the products with weights, forward and backward."""
-    shape = settings.model
-    rows = shape.vocab_size + 2 * (shape.model_dim + shape.kv_dim + shape.mlp_dim) * len(shape.visits(looped))
-    return 6 * rows * shape.model_dim * settings.train.train_batch_tokens
-
-
-def cpu_step_seconds(settings: Settings) -> float:
-    """A rough guess, at 100 GFLOP/s."""
-    return step_flops(settings, looped=False) / 1e11
-
-
-def lr_multiplier(progress: float, train: TrainSettings) -> float:
-    return min(1.0, max(train.min_lr, (1 - progress) / train.warmdown_frac)) if train.warmdown_frac else 1.0
-
-
-def muon_momentum(step: int, train: TrainSettings) -> float:
-    risen = min(1.0, step / train.muon_momentum_warmup_steps) if train.muon_momentum_warmup_steps else 1.0
-    return train.muon_momentum_warmup_start + risen * (train.muon_momentum - train.muon_momentum_warmup_start)
-
-
-def plan_rows(settings: Settings, runtime: Runtime, compiled: bool) -> RowShape:
-    """One row for a micro-batch if that fits in memory, or else as few equal rows as do."""
-    shortest, longest = min(settings.train.cuts)[0], max(settings.train.cuts)[0]
-    tokens = settings.train.train_batch_tokens // settings.train.micro_batches
-    fitting = runtime.memory / activation_bytes(settings.model, runtime.train_dtype, compiled)
-    if tokens > fitting:
-        rows = math.ceil(tokens / max(fitting - longest, longest))
-        tokens = min(tokens, math.ceil(tokens / rows) + longest)  # a row may end up to one segment early
-    # An empty segment still costs a flash kernel time, and one too many opens another row. At full size this is 176,
-    # where a row of FineWeb has 119 +- 13.
-    segments = tokens // shortest + tokens // 1024 + 32 if runtime.flash else tokens + 1
-    return RowShape(tokens, longest, segments, padded=compiled)
-
-
-class Trainer:
-    def __init__(self, settings: Settings, runtime: Runtime) -> None:
-        self.settings, self.runtime = settings, runtime
-        self.progress_path = Path(settings.run.artifact_dir, "progress.bin")
-        shape, train = settings.model, settings.train
-        seconds = min(train.iterations * cpu_step_seconds(settings), train.max_wallclock_seconds or math.inf)
-        self.compiled = runtime.compiles(repays_on_cpu=seconds >= CPU_COMPILE_REPAID_SECONDS)
-        self.rows = plan_rows(settings, runtime, self.compiled)
-        kernels = runtime.kernels
-        if self.compiled and not runtime.on_gpu and self.rows.longest <= 512:
-            kernels = kernels._replace(attention=banded_attention)
-        elif (
-            self.compiled and not runtime.flash
-        ):  # SDPA loops over documents on the host, so it stays outside the graph
-            kernels = kernels._replace(attention=torch.compiler.disable(sdpa_attention))
-        self.model = GPT(shape, runtime.train_dtype, kernels).randomize(settings.run.seed).to(runtime.device)
-        self.optimizer = Optimizer(self.model, train, runtime, self.compiled and runtime.on_gpu)
-        self.row_loss, self.peak_flops = self.compile_row_loss(), sum(gather(runtime.peak_flops()))
-
-    def compile_row_loss(self) -> Callable[[Row, tuple[int, ...]], Tensor]:
-        """One graph for each visit order with a flash kernel. Otherwise one for each kind of layer, which is quick."""
-        model, run_layer, summed_loss = self.model, Layer.forward, self.model.summed_loss
-
-        def row_loss(row: Row, visits: tuple[int, ...]) -> Tensor:
-            return summed_loss(model(row.ids, row.layout, visits, run_layer=run_layer), row.targets)
-
-        if self.compiled and self.runtime.flash:
-            return torch.compile(row_loss, dynamic=False, fullgraph=True)
-        if self.compiled:
-            run_layer, summed_loss = torch.compile(run_layer, dynamic=False), torch.compile(summed_loss, dynamic=False)
-        return row_loss
-
-    def batches(self, shards: Sequence[np.ndarray], first_step: int = 0, cut: int = 0) -> Iterator[list[list[Row]]]:
-        rows = dataclasses.replace(self.rows, cut=cut)
-        return training_batches(shards, first_step, rows, self.settings.train, self.runtime)
-
-    def accumulate(self, micro_batches: Sequence[Sequence[Row]], visits: tuple[int, ...]) -> Tensor:
-        """Give the optimizer this rank's gradients, and return this rank's part of the step's mean loss."""
-        train = self.settings.train
-        total = torch.zeros((), device=self.runtime.device)
-        for rows in micro_batches:
-            for row in rows:
-                loss = self.row_loss(row, visits) / (train.train_batch_tokens // train.micro_batches)
-                loss.backward()
-                total += loss.detach()
-            self.optimizer.take_micro_batch()
-        return total / train.micro_batches
-
-    def warm_up(self) -> tuple[float, float]:
-        """Compile on synthetic tokens, leaving no state. Return the seconds of a step and of a calibration batch."""
-        shape, train = self.settings.model, self.settings.train
-        if not (self.compiled or train.max_wallclock_seconds):
-            return 0.0, 0.0
-        shards = [synthetic_tokens(1 << 16, shape.vocab_size, document_length=train.train_seq_len)]
-        batches = self.batches(shards)
-        steps = max(2, train.warmup_steps // 2) if self.compiled else 1
-        for looped in [False] * steps + [True] * steps:
-            clock = Clock(self.runtime).start()
-            self.accumulate(next(batches), shape.visits(looped))
-            self.optimizer.step(lr_scale=0.0, momentum=0.0)
-            step_seconds = clock.stop()
-        self.optimizer.forget()
-        for _ in range(2):  # the first round pays for allocations
-            clock = Clock(self.runtime).start()
-            self.calibrate(shards, 0, shape.visits(looped=True), out_of_time=lambda: True)
-        return step_seconds, clock.stop()
-
-    def take_step(
-        self, batch: Sequence[Sequence[Row]], looped: bool, progress: float, clock: Clock, signals: Sequence[int] = ()
-    ) -> tuple[float, float, bool]:
-        """The mean loss, the slowest clock and whether a signal came: the same on every rank, so all act alike."""
-        train = self.settings.train
-        own_loss = self.accumulate(batch, self.settings.model.visits(looped))
-        vote = self.runtime.start_vote(own_loss, clock.read(), bool(signals))
-        self.optimizer.step(lr_multiplier(progress, train), muon_momentum(self.optimizer.count, train))
-        return vote()
-
-    def take_steps(
-        self, shards: Sequence[np.ndarray], clock: Clock, seconds: float, validate: Validate, signals: Sequence[int]
-    ) -> bool:
-        """Train until the seconds or the steps run out. Return whether the last step was looped."""
-        run, shape, train, log = self.settings.run, self.settings.model, self.settings.train, self.runtime.log
-        step, elapsed, saved, looped, done, context = self.optimizer.count, clock.spent, clock.spent, False, False, 0
-        while not done:
-            progress = max(step / train.iterations, elapsed / seconds)
-            cut = train.cut_at(progress)
-            if cut != context:
-                context, batches = cut, self.batches(shards, step, cut)
-                log(f"context:{context} step:{step}")
-            if not looped and shape.num_loops and progress >= train.enable_looping_at:
-                looped = True
-                log(f"layer_loop:enabled step:{step} frac:{progress:.3f}")
-            loss, now, stop = self.take_step(next(batches), looped, progress, clock, signals)
-            step, elapsed, took = step + 1, now, now - elapsed
-            if not math.isfinite(loss):
-                raise RunError(f"The training loss is {loss} at step {step}. Lower the learning rates.")
-            done = step == train.iterations or elapsed + 2 * took > seconds  # this step may still run, then the next
-            if run.train_log_every and (step % run.train_log_every == 0 or step == 1 or done):
-                self.log_step(loss, elapsed, step_flops(self.settings, looped) / took)
-            if run.val_loss_every and step % run.val_loss_every == 0:
-                with clock.paused():
-                    log(f"step:{step}/{train.iterations} {validate(self.model, looped)}")
-            if not done and (stop or 0 < run.save_every_seconds <= elapsed - saved):
-                with clock.paused():
-                    self.save_progress(saved := clock.spent)
-                if stop:
-                    raise Interrupted(f"Stopped by a signal after step {step}, which is saved.")
-        if step < train.iterations:
-            log(f"stopping_early: wallclock_cap train_time:{1000 * elapsed:.0f}ms step:{step}/{train.iterations}")
-        return looped
-
-    def log_step(self, loss: float, elapsed: float, flops: float) -> None:
-        step, train = self.optimizer.count, self.settings.train
-        self.runtime.log(
-            f"step:{step}/{train.iterations} train_loss:{loss:.6f} train_time:{1000 * elapsed:.0f}ms "
-            f"step_avg:{1000 * elapsed / step:.2f}ms tok/s:{step * train.train_batch_tokens / elapsed:.0f} "
-            f"peak_share:{flops / self.peak_flops:.2f}"
-        )
-
-    def save_progress(self, seconds: float) -> None:
-        optimizer, state = self.optimizer, self.optimizer.state()
-
-        def write() -> None:
-            numbers = PROGRESS_HEAD.pack(PROGRESS_MAGIC, seconds, optimizer.count, optimizer.swa_samples)
-            body = numbers + state.cpu().numpy().tobytes()
-            write_whole(self.progress_path, body + hashlib.sha256(body).digest())
-
-        on_rank_zero(write)
-        self.runtime.log(f"saved_progress step:{optimizer.count}")
-
-    def load_progress(self) -> float:
-        """Go on from where an earlier start of this run saved, if one did. Return the seconds that it had spent."""
-        path, optimizer, size = self.progress_path, self.optimizer, 4 * len(self.optimizer.state())
-
-        def read() -> bytes:
-            if not path.exists():
-                return b""
-            content = path.read_bytes() if path.stat().st_size == PROGRESS_HEAD.size + size + 32 else b""
-            if not content.startswith(PROGRESS_MAGIC) or hashlib.sha256(content[:-32]).digest() != content[-32:]:
-                raise UserError(f"{path} is damaged, or is another release's. Delete it to train from the start.")
-            return content[:-32]
-
-        if not (body := on_rank_zero(read)):
-            return 0.0
-        _, seconds, optimizer.count, optimizer.swa_samples = PROGRESS_HEAD.unpack_from(body)
-        optimizer.restore(self.runtime.upload(np.frombuffer(body, "<f4", offset=PROGRESS_HEAD.size).copy()))
-        self.runtime.log(f"resumed step:{optimizer.count} train_time:{1000 * seconds:.0f}ms")
-        return seconds
-
-    def calibrate(
-        self, shards: Sequence[np.ndarray], first_step: int, visits: tuple[int, ...], out_of_time: Callable[[], bool]
-    ) -> tuple[dict[str, Tensor], int]:
-        """The Hessians, pooled over visits and ranks, and the number of batches read: at least one."""
-        shape, train, runtime = self.settings.model, self.settings.train, self.runtime
-        backward = self.settings.export.quantizer == "trellis"
-        sizes = hessian_shapes({name: weight.shape for name, weight in self.model.named_parameters()}, backward)
-        hessians = {name: torch.zeros(size, device=runtime.device) for name, size in sizes.items()}
-        taps = [
-            Taps(
-                hessians={name.split(".")[2]: h for name, h in hessians.items() if name.startswith(f"layers.{index}.")}
-            )
-            for index in visits
-        ]
-        rows = dataclasses.replace(self.rows, padded=False)
-        if backward:  # uncompiled, and beside the memory that training has set aside
-            fitting = int(runtime.memory / 4 / activation_bytes(shape, runtime.train_dtype, compiled=False))
-            rows = dataclasses.replace(rows, tokens=max(fitting, rows.longest))
-        batches, done = training_batches(shards, first_step, rows, train, runtime), 0
-        with runtime.tensor_core_float32(), torch.set_grad_enabled(backward):
-            while done == 0 or (done < train.gptq_calibration_batches and not out_of_time()):
-                for row in itertools.chain.from_iterable(next(batches)):
-                    state = self.model(row.ids, row.layout, visits, taps)
-                    add_second_moment(hessians["embedding"], state)
-                    if backward:
-                        self.backpropagate_samples(state, hessians)
-                done += 1
-        tokens = done * train.train_batch_tokens
-        return {name: runtime.sum_(total).div_(tokens) for name, total in hessians.items()}, done
-
-    def checkpoint(self, dataset: Dataset, looped: bool, hessians: Mapping[str, Tensor], seconds: float) -> Checkpoint:
-        return Checkpoint(
-            card=Card(self.settings.stored(), dataset.tokenizer_sha256, self.optimizer.count, looped),
-            weights={name: weight.to("cpu", copy=True) for name, weight in self.model.state_dict().items()},
-            hessians={name: hessian.cpu() for name, hessian in hessians.items()},
-            train_seconds=seconds,
-        )
-
-    def backpropagate_samples(self, state: Tensor, hessians: Mapping[str, Tensor]) -> None:
-        """With targets drawn from the model itself, the gradients' second moments are the KL divergence's curvature."""
-        logits = self.model.logits(state)[0]
-        p = logits.detach().softmax(-1)
-        hessians["embedding:output"].add_((p - p.square()).sum(0))  # in expectation, so that rare tokens count too
-        draws = self.runtime.upload(np.random.default_rng(0).random((len(p), 1), np.float32))
-        targets = torch.searchsorted(p.cumsum(1), draws).clamp(max=p.size(1) - 1)
-        (slope,) = torch.autograd.grad(logits, state, p.scatter_add_(1, targets, -torch.ones_like(draws)))
-        add_second_moment(hessians["embedding:lookup"], torch.autograd.grad(state, self.model.embedding, slope)[0])
-
-
-def hessian_name(matrix: str) -> str:
-    """Query, key and value read the same input, so they share one Hessian."""
-    return re.sub(r"\.(key|value)$", ".query", matrix)
-
-
-def hessian_shapes(weights: Mapping[str, Sequence[int]], backward: bool) -> dict[str, tuple[int, ...]]:
-    """What calibration measures: each matrix's input side and, with a backward pass, its output side."""
-    matrices = {name: shape for name, shape in weights.items() if is_matrix(name)}
-    shapes: dict[str, tuple[int, ...]] = {hessian_name(name): (n, n) for name, (_, n) in matrices.items()}
-    if backward:
-        shapes |= {f"{name}:output": (m, m) for name, (m, _) in matrices.items()}
-        shapes |= {"embedding:output": (matrices["embedding"][0],), "embedding:lookup": shapes["embedding"]}
-    return shapes
-
-
-def ready_trainer(settings: Settings, runtime: Runtime) -> tuple[Trainer, float, float]:
-    """A warmed-up trainer, the seconds to keep for calibration, and those that its last batch must leave."""
-    train, budget = settings.train, settings.train.max_wallclock_seconds or math.inf
-    too_short = DoesNotFit(
-        f"MAX_WALLCLOCK_SECONDS={budget:g} is too short for one step and calibration on this machine. "
-        "Raise it, or train a smaller model: PRESET=demo suits a CPU."
-    )
-    if not runtime.on_gpu and cpu_step_seconds(settings) > budget * runtime.world:
-        raise too_short  # finding that out by warming up would take hours
-    trainer = Trainer(settings, runtime)
-    runtime.log(f"model_params:{sum(parameter.numel() for parameter in trainer.model.parameters())}")
-    runtime.log(f"train_dtype:{runtime.train_dtype} compiled:{trainer.compiled} row_tokens:{trainer.rows.tokens}")
-    if runtime.world > train.micro_batches:
-        runtime.log(f"idle_ranks:{runtime.world - train.micro_batches} (raise MICRO_BATCHES to give them batches)")
-    warmup = Clock(runtime).start()
-    step_seconds, batch_seconds = trainer.warm_up()
-
-    # Calibration gets at most a quarter of a short budget.
-    margin = 2 * batch_seconds + step_seconds + 0.05  # for the last batch and the pooling, on a noisy machine
-    needed = min(1.2 * train.gptq_calibration_batches * batch_seconds, budget / 4) + margin
-    reserve = max(train.gptq_reserve_seconds, needed)
-    if reserve + step_seconds >= budget:
-        raise too_short
-    runtime.log(f"warmup_time:{warmup.stop():.1f}s gptq_reserve:{reserve:.2f}s")
-    return trainer, reserve, margin
-
-
-def train_model(
-    settings: Settings, dataset: Dataset, runtime: Runtime, validate: Validate, save: Callable[[Checkpoint], None]
-) -> Checkpoint:
-    """Everything that reads training tokens, on one clock. Rank 0 calls `save` before a signal can stop the run."""
-    trainer, reserve, margin = ready_trainer(settings, runtime)
-    budget, clock = settings.train.max_wallclock_seconds or math.inf, Clock(runtime)
-    clock.spent = trainer.load_progress()
-
-    def out_of_time() -> bool:
-        runtime.synchronize()
-        return max(gather(clock.read())) + margin > budget
-
-    shards, graphs = dataset.shards("train"), graphs_compiled()
-    with deferred_signals() as signals:
-        looped = trainer.take_steps(shards, clock.start(), budget - reserve, validate, signals)
-        steps = trainer.optimizer.count
-        trainer.optimizer.adopt_average()
-        hessians, batches = trainer.calibrate(shards, steps, settings.model.visits(looped), out_of_time)
-        spent = clock.stop()
-        checkpoint = trainer.checkpoint(dataset, looped, hessians, spent)
-        if not all(tensor.isfinite().all() for tensor in (*checkpoint.weights.values(), *checkpoint.hessians.values())):
-            raise RunError("The last step left weights or activations that are not finite. Lower the learning rates.")
-        try:  # the line belongs in the log that is saved, but a log that fails must not cost the checkpoint
-            runtime.log(
-                f"train_seconds:{spent:.2f} steps:{steps} calibration_batches:{batches} {runtime.costs(graphs)}"
-            )
-        finally:
-            on_rank_zero(lambda: save(checkpoint))
-    if any(gather(signals)):
-        raise Interrupted("Stopped by a signal after training, whose checkpoint is saved.")
-    return checkpoint
-
-
-# ======================================================================================================================
-# 7. Quantisation
-# ======================================================================================================================
-
-Arrays = dict[str, np.ndarray]  # integer codes and float16 values, by name
-GPTQ_DAMPING = 0.01
-
-# Ungerboeck's 256-state code. A step appends a bit to the state, and those nine bits pick a subset of the integers,
-# by their remainder mod 4. The state alone decides between even and odd, so a code costs no more than on a grid of 2.
-STATES = 256
-SUBSET = np.array([(r & 0o362).bit_count() % 2 + (r & 0o515).bit_count() % 2 * 2 for r in range(2 * STATES)], np.int32)
-TRELLIS_ERROR = 0.25  # mean squared, in steps
-QUARTER_OCTAVES = np.array([1, 1.1892071, 1.4142135, 1.6817929], np.float32)  # a level of n stands for 2^(n / 4)
-LEVELS = ("row_steps", "column_steps", "row_sizes", "column_sizes")
-STREAMS = 128  # 64 sizes of code, even or odd
-NEGLIGIBLE_NATS = 1e-5  # a token; finer steps than those that cost this much would only make the file larger
-LEAST_BITS = 2  # a weight; below this no model is worth its training
-
-
-def float16_step(step: Tensor) -> Tensor:
-    """A grid step as it will be stored, and never zero."""
-    return step.clamp(2**-24, torch.finfo(torch.float16).max).half()
-
-
-@native(fastmath=True)
-def viterbi(x: np.ndarray, state: int, costs: np.ndarray) -> int:
-    """Replace x by the nearest integers that the trellis allows from this state on. Return the last state."""
-    half, errors, before = STATES // 2, np.empty((len(x), 4), np.float32), np.empty((2, STATES), np.float32)
-    for s in range(STATES):
-        costs[0, s] = 0 if s == state else 1e9
-    for t in range(len(x)):
-        for subset in range(4):
-            errors[t, subset] = (x[t] - subset - 4 * np.rint((x[t] - subset) / 4)) ** 2
-        e0, e1, e2, e3 = errors[t, 0], errors[t, 1], errors[t, 2], errors[t, 3]
-        for s in range(half):  # s and s + half both lead to 2s and 2s + 1; laid out thus, the next loop vectorises
-            before[0, 2 * s] = before[0, 2 * s + 1] = costs[t, s]
-            before[1, 2 * s] = before[1, 2 * s + 1] = costs[t, s + half]
-        for s in range(STATES):
-            low, high = (e1, e3) if SUBSET[s] & 1 else (e0, e2)
-            first, second = (high, low) if SUBSET[s] & 2 else (low, high)
-            costs[t + 1, s] = min(before[0, s] + first, before[1, s] + second)
-    state = last = int(np.argmin(costs[len(x)]))
-    for t in range(len(x) - 1, -1, -1):
-        if costs[t, state // 2 + half] + errors[t, SUBSET[state] ^ 2] < costs[t, state // 2] + errors[t, SUBSET[state]]:
-            state += STATES
-        x[t] = SUBSET[state] + 4 * np.rint((x[t] - SUBSET[state]) / 4)
-        state //= 2
-    return last
-
-
-@native(fastmath=True)
-def dot(a: np.ndarray, b: np.ndarray, length: int) -> np.float32:
-    total = np.float32(0)
-    for k in range(length):
-        total += a[k] * b[k]
-    return total
-
-
-@native()
-def sweep(w: np.ndarray, across: np.ndarray, down: np.ndarray, limit: int) -> np.ndarray:
-    """GPTQ: round w, given in steps, to within ±limit, or along the trellis if that is 0. Overwrites w.
-
-    A weight makes up for the errors to its left by the feedback `across`, and for those above it by `down`, which may
-    be empty. So the weights of one antidiagonal do not depend on each other, and the trellis can run along it.
-    """
-    rows, columns = w.shape
-    codes, residuals = np.empty((rows, columns), np.int16), np.empty((columns, rows), np.float32)
-    x, costs, state = np.empty(rows, np.float32), np.empty((min(rows, columns) + 1, STATES), np.float32), np.int64(0)
-    for diagonal in range(rows + columns - 1):
-        first, stop = max(0, diagonal - columns + 1), min(rows, diagonal + 1)
-        for i in range(first, stop):
-            j = diagonal - i
-            w[i, j] -= dot(w[i], across[j], j)
-            x[i] = residuals[j, i] = w[i, j] - dot(residuals[j], down[i], min(i, down.shape[1]))
-        if not limit:
-            state = viterbi(x[first:stop], state, costs)
-        for i in range(first, stop):
-            codes[i, diagonal - i] = code = min(max(np.rint(x[i]), -limit), limit) if limit else x[i]
-            w[i, diagonal - i] -= code
-            residuals[diagonal - i, i] -= code
-    return codes
-
-
-def damped(hessian: Tensor) -> Tensor:
-    """Positive definite, whatever the inputs were."""
-    h = hessian.to(torch.float64, copy=True)
-    diagonal = h.diagonal() if h.dim() == 2 else h
-    diagonal += GPTQ_DAMPING * diagonal.mean().clamp_min(1e-12)
-    return h
-
-
-def error_feedback(h: Tensor) -> tuple[Tensor, Tensor]:
-    """Row i: how the errors before i move i. And for each i, the error that costs 1 once the later ones have moved."""
-    if h.dim() == 1:  # a diagonal Hessian
-        return torch.empty(len(h), 0), h.rsqrt().float()
-    root = torch.linalg.cholesky(h.flip(0, 1)).flip(0, 1)  # upper triangular, so that its inverse is GPTQ's U
-    u = torch.linalg.solve_triangular((root / root.diagonal()).float(), torch.eye(len(h)), upper=True)
-    return u.T.contiguous(), root.diagonal().reciprocal().float()
-
-
-def gptq(weight: Tensor, hessian: Tensor, step: Tensor, limit: int) -> Tensor:
-    """Codes within ±limit on each row's grid, taking the columns with the largest inputs first."""
-    order = hessian.diagonal().argsort(descending=True, stable=True)
-    across, _ = error_feedback(damped(hessian[order][:, order]))
-    w = (weight / step.float()[:, None])[:, order].contiguous()
-    codes = sweep(w.numpy(), across.numpy(), np.empty((len(w), 0), np.float32), limit)
-    return torch.from_numpy(codes)[:, order.argsort()].to(torch.int8)
-
-
-def grid_for(name: str, export: ExportSettings) -> tuple[int, float]:
-    """A matrix's largest code, and how many deviations of a row it stands for."""
-    if name == "embedding":
-        return 2 ** (export.embed_bits - 1) - 1, export.embed_clip_sigmas
-    sigmas = dict.fromkeys(("query", "key", "value", "attn_out"), export.attn_clip_sigmas)
-    sigmas |= dict.fromkeys(("mlp_up", "mlp_down"), export.mlp_clip_sigmas)
-    return 2 ** (export.matrix_bits - 1) - 1, sigmas.get(name.rpartition(".")[2], export.matrix_clip_sigmas)
-
-
-def round_in_groups(values: Tensor, bits: int, group: int) -> tuple[Tensor, Tensor]:
-    """Codes in the shape of the values, and a step for each of them: the same within a group."""
-    half = 2 ** (bits - 1)
-    peaks = torch.cat([part.abs().max().expand(len(part)) for part in values.flatten().split(group)])
-    steps = float16_step(peaks / (half - 0.5)).view(values.shape)
-    return (values / steps).round().clamp(-half, half - 1).to(torch.int8), steps
-
-
-def low_rank_correction(error: Tensor, export: ExportSettings) -> dict[str, Tensor]:
-    """LQER: the error's leading singular directions, coarsely rounded."""
-    u, s, vt = torch.linalg.svd(error, full_matrices=False)
-    left, right = (u * s)[:, : export.lqer_rank], vt[: export.lqer_rank]
-    left_codes, left_steps = round_in_groups(left, 2, left.numel())
-    right_codes, right_steps = round_in_groups(right, export.lqer_factor_bits, export.lqer_asym_group)
-    return {"left": left_codes, "left_step": left_steps[:1, :1], "right": right_codes, "right_step": right_steps}
-
-
-def quantize_int6(checkpoint: Checkpoint, export: ExportSettings) -> Arrays:
-    """Matrices become `name:codes` and `name:step`, some with a correction. All else becomes float16."""
-    stored, errors = {}, {}
-    for name, weight in checkpoint.weights.items():
-        if not is_matrix(name) and name not in ("value_table", "value_projection"):
-            stored[name] = weight.half()
-            continue
-        limit, sigmas = grid_for(name, export)
-        reach = torch.maximum(sigmas * weight.std(1), weight.mean(1).abs())  # a constant row has no deviation
-        step = float16_step(reach / limit)
-        codes = gptq(weight, checkpoint.hessians.get(hessian_name(name), torch.eye(weight.size(1))), step, limit)
-        stored[f"{name}:codes"], stored[f"{name}:step"] = codes, step[:, None]
-        errors[name] = weight - codes * step.float()[:, None]
-    worst_first = sorted(errors, key=lambda name: -float(errors[name].norm()))
-    for name in worst_first[: export.lqer_top_k if export.lqer_enabled else 0]:
-        stored |= {f"{name}:{part}": tensor for part, tensor in low_rank_correction(errors[name], export).items()}
-    return {name: tensor.contiguous().numpy() for name, tensor in stored.items()}
-
-
-def level_of(value: Tensor) -> np.ndarray:
-    return (4 * value.log2()).round().clamp(-200, 200).short().numpy()
-
-
-def value_of(level: np.ndarray) -> np.ndarray:
-    return np.ldexp(QUARTER_OCTAVES[level % 4], level // 4)  # exact, whereas a power could round differently elsewhere
-
-
-@functools.lru_cache(8)
-def sweep_order(rows: int, columns: int) -> np.ndarray:
-    return np.add.outer(np.arange(rows, dtype=np.int32), np.arange(columns, dtype=np.int32)).argsort(None, "stable")
-
-
-def code_sizes(arrays: Arrays, name: str) -> np.ndarray:
-    """In the order of the sweep, how large each code is expected to be, as the even one of its two contexts."""
-    row_steps, column_steps, row_sizes, column_sizes = (arrays[f"{name}:{part}"].ravel() for part in LEVELS)
-    levels = np.add.outer(row_sizes - row_steps + 4, column_sizes - column_steps).clip(0, STREAMS // 2 - 1)
-    return 2 * levels.astype(np.uint8).ravel()[sweep_order(*levels.shape)]
-
-
-class TrellisMatrix:
-    """A matrix whose error E costs tr(G E H E') / 2 nats a token, with the factors that every rounding of it needs."""
-
-    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
-        self.name, self.weight, hessians = name, checkpoint.weights[name], checkpoint.hessians
-        h, g = hessians[hessian_name(name)], hessians[f"{name}:output"]
-        if name == "embedding":  # a token is looked up about as often as it is predicted
-            h, g = damped(h * g.sum() + hessians["embedding:lookup"]), damped(g / g.sum().clamp_min(1e-12))
-        else:  # both sides were summed over the visits; gradients are heavy-tailed, so their correlations are noisy
-            visits = checkpoint.card.shape.visits(checkpoint.card.looped).count(int(name.split(".")[1]))
-            h, g = damped(h), damped(g.lerp(g.diagonal().diag(), 0.2) / visits)
-        (self.across, column_steps), (self.down, row_steps) = error_feedback(h), error_feedback(g)
-        typical = column_steps.log().mean().exp()
-        self.column_levels, self.row_steps = level_of(column_steps / typical), row_steps * typical
-
-    def round(self, coarseness: float) -> tuple[Arrays, list[np.ndarray]]:
-        """Steps at which every weight costs the same loss. Return the levels, and the codes of each context."""
-        column_steps = value_of(self.column_levels)
-        w = self.weight / torch.from_numpy(column_steps)
-        # Larger errors than the weights themselves no longer cost their square; the floor keeps the codes in 16 bits.
-        steps = (coarseness * self.row_steps).minimum(self.weight.square().mean().sqrt()).maximum(w.abs().max() / 4096)
-        row_steps = value_of(row_levels := level_of(steps))[:, None]
-        across = self.across.numpy() * column_steps / column_steps[:, None]
-        down = self.down.numpy() * row_steps[: self.down.size(1)].T / row_steps
-        codes = sweep(np.ascontiguousarray(w.numpy() / row_steps), across, down, 0)
-
-        squares = torch.from_numpy(codes).float().square() + TRELLIS_ERROR  # fitted by a row's factor times a column's
-        by_column = (squares / squares.mean(1, keepdim=True)).mean(0)
-        sizes = row_levels + level_of((squares / by_column).mean(1).sqrt()), level_of(by_column.sqrt())
-        parts = row_levels, self.column_levels, sizes[0], self.column_levels + sizes[1]
-        levels = {f"{self.name}:{part}": array for part, array in zip(LEVELS, parts, strict=True)}
-        codes = codes.ravel()[sweep_order(*codes.shape)]
-        contexts = code_sizes(levels, self.name) + (codes & 1).astype(np.uint8)
-        ends = np.bincount(contexts, minlength=STREAMS).cumsum()
-        return levels, np.split(codes[contexts.argsort(kind="stable")] >> 1, ends[:-1])
-
-
-def trellis_quantizer(checkpoint: Checkpoint) -> Callable[[float], Arrays]:
-    """From the one constant to the arrays. Matrices become their LEVELS, and all codes of a context one `stream:N`."""
-    floats = {name: weight.half().numpy() for name, weight in checkpoint.weights.items() if not is_matrix(name)}
-    matrices = list(in_threads(lambda name: TrellisMatrix(checkpoint, name), [*filter(is_matrix, checkpoint.weights)]))
-
-    def quantize(coarseness: float) -> Arrays:
-        levels, codes = zip(*in_threads(lambda matrix: matrix.round(coarseness), matrices), strict=True)
-        streams = {f"stream:{n}": np.concatenate(parts) for n, parts in enumerate(zip(*codes, strict=True))}
-        return floats | {key: array for part in (*levels, streams) for key, array in part.items() if array.size}
-
-    return quantize
-
-
-def fill_budget(artifact_at: Callable[[float], bytes], weights: int, room: int, slack: float) -> bytes:
-    """The artifact that leaves at most `slack` of `room` bytes unused, or the finest useful one if that fits."""
-    octave = math.log2(2 * NEGLIGIBLE_NATS / (TRELLIS_ERROR * weights)) / 2  # of the coarseness
-    too_fine, too_coarse, slope = octave, math.inf, weights / 8  # an octave saves about a bit a weight
-    best = artifact = artifact_at(2**octave)
-    for _ in range(24 if len(artifact) > room else 0):
-        move, before = (len(artifact) - room + slack / 2) / slope, len(artifact)
-        if not too_fine < octave + move < too_coarse:
-            move = (too_fine + too_coarse) / 2 - octave
-        artifact = artifact_at(2 ** (octave := octave + move))
-        best = min(best, artifact, key=lambda content: (len(content) > room, abs(len(content) - room)))
-        if room - slack <= len(best) <= room or octave > 0:  # by then every step is at its largest
-            break
-        too_fine, too_coarse = (octave, too_coarse) if len(artifact) > room else (too_fine, octave)
-        slope = max((before - len(artifact)) / (move or 1), weights / 32)
-    return best
-
-
-@native()
-def follow_trellis(sizes: np.ndarray, symbols: np.ndarray, cursors: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """A matrix's codes in the order of the sweep. The state says which of two streams holds the next one."""
-    codes, state = np.empty(len(sizes), np.int16), 0
-    for t in range(len(sizes)):
-        odd = SUBSET[2 * state] & 1
-        context = sizes[t] + odd
-        if cursors[context] == ends[context]:
-            raise ValueError("a stream of codes ends early")
-        codes[t] = 2 * symbols[cursors[context]] + odd
-        cursors[context] += 1
-        state = (2 * state + (codes[t] & 3 != SUBSET[2 * state])) % STATES
-    return codes
-
-
-def dequantize(arrays: Arrays) -> dict[str, Tensor]:
-    """Integer arithmetic and single roundings only, so that every machine gets the same bits."""
-
-    def scaled(codes: str, step: str) -> np.ndarray:
-        return arrays[codes] * np.broadcast_to(arrays[step].astype(np.float32), arrays[codes].shape)
-
-    weights = {name: array.astype(np.float32) for name, array in arrays.items() if ":" not in name}
-    for name in (key.removesuffix(":codes") for key in arrays if key.endswith(":codes")):
-        weights[name] = scaled(f"{name}:codes", f"{name}:step")
-        if f"{name}:left" in arrays:
-            left, right = (scaled(f"{name}:{side}", f"{name}:{side}_step") for side in ("left", "right"))
-            for column, row in zip(left.T, right, strict=True):  # a matrix product could round differently elsewhere
-                weights[name] += np.outer(column, row)
-    streams = [arrays.get(f"stream:{n}", np.zeros(0, np.int16)).ravel() for n in range(STREAMS)]
-    symbols, bounds = np.concatenate(streams, dtype=np.int16), np.cumsum([0, *map(len, streams)])
-    cursors = bounds[:-1].copy()
-    for name in (key.removesuffix(":row_steps") for key in arrays if key.endswith(":row_steps")):
-        weights[name] = np.outer(value_of(arrays[f"{name}:row_steps"]), value_of(arrays[f"{name}:column_steps"]))
-        codes = follow_trellis(code_sizes(arrays, name), symbols, cursors, bounds[1:])
-        weights[name].ravel()[sweep_order(*weights[name].shape)] *= codes
-    return {name: torch.from_numpy(weight) for name, weight in weights.items()}
-
-
-# ======================================================================================================================
-# 8. Artifact
+# 13. Checks of stored files
 # ======================================================================================================================
 
 CHECKPOINT_FORMAT = 1
-ARTIFACT_MAGIC, ARTIFACT_FORMAT = b"GOLF", 2
-ARTIFACT_HEAD = struct.Struct("<4sI32s")  # magic, format, SHA-256 of all that follows
-MOST_WEIGHTS, MOST_VISITS, MOST_HEADER_BYTES = 2**28, 4096, 2**24  # so that no file can ask for absurd memory
-
-
-@dataclass(frozen=True)
-class Card:
-    """What a checkpoint or an artifact says about its model."""
-
-    settings: dict[str, Any]
-    tokenizer_sha256: str | None
-    steps: int
-    looped: bool
-
-    @property
-    def shape(self) -> ModelSettings:
-        return make_settings(self.settings).model
-
-    @staticmethod
-    def checked(stored: Mapping[str, Any]) -> Card:
-        """A card from a file, whose settings get the checks that variables get. It has no say in where a run writes."""
-        card = Card(**stored)
-        require(tuple(map(type, (card.steps, card.looped, card.tokenizer_sha256 or ""))) == (int, bool, str), "card")
-        texts = {name: str(card.settings.get(name, "")) for name in Settings().stored()}
-        settings = {name: parse_setting(name, text) for name, text in texts.items() if text}
-        return dataclasses.replace(card, settings=settings)
+# So that no file can ask for absurd memory.
+MOST_WEIGHTS = 2**28
+MOST_VISITS = 4096
+MOST_HEADER_BYTES = 2**24
+LEAST_BITS = 2  # a weight; below this no model is worth its training
 
 
 def require(holds: object, part: str) -> None:
@@ -2455,172 +4608,518 @@ def refusing(trouble: str, advice: str) -> Iterator[None]:
     """Around a parser. The libraries under it raise errors of every kind on bad input."""
     try:
         yield
+    except ForeignFile:
+        raise
     except Exception as error:
         cause = str(error).partition("\n")[0].partition(". ")[0][:120]
         raise UserError(f"{trouble} ({cause or type(error).__name__}). {advice}.") from None
 
 
-def weight_shapes(shape: ModelSettings) -> dict[str, tuple[int, ...]]:
+def read_metadata(stored: Mapping[str, Any], file: str) -> ModelMetadata:
+    """Its settings get the checks that variables get. It has no say in where a run writes."""
+    metadata = ModelMetadata(**stored)
+    require(type(metadata.steps) is int and type(metadata.looped) is bool, "card")
+    require(type(metadata.tokenizer_sha256 or "") is str, "card")
+    if unknown := [name for name in metadata.settings if name not in DECLARED]:
+        raise ForeignFile(
+            f"{file} was made with the setting {', '.join(map(repr, unknown))[:100]}, which this train_gpt.py lacks, "
+            "so it might be scored as another model. Use the script that made it."
+        )
+    texts = {name: str(metadata.settings.get(name, "")) for name in Settings().stored()}
+    settings = {name: parse_setting(name, text) for name, text in texts.items() if text}
+    return dataclasses.replace(metadata, settings=settings)
+
+
+def weight_shapes(config: ModelSettings) -> dict[str, tuple[int, ...]]:
     """The shapes of a model's weights, unless it is one that no file may hold."""
-    visits, width = shape.num_layers * (1 + shape.num_loops), shape.model_dim + shape.ve_dim
-    rows = shape.vocab_size + visits + shape.num_layers * (4 * shape.model_dim + 2 * shape.mlp_dim)
-    if visits > MOST_VISITS or rows * width + 8 * MAX_CONTEXT * shape.rope_dims > MOST_WEIGHTS:
+    visits = config.num_layers * (1 + config.num_loops)
+    rows = config.vocab_size + visits + config.num_layers * (4 * config.model_dim + 2 * config.mlp_dim)
+    rotary_table = 8 * MAX_CONTEXT * config.rope_dims
+    if visits > MOST_VISITS or rows * (config.model_dim + config.ve_dim) + rotary_table > MOST_WEIGHTS:
         raise UserError(f"The model is too large: at most about {MOST_WEIGHTS} weights and {MOST_VISITS} layer visits.")
-    return {name: tuple(weight.shape) for name, weight in GPT(shape, torch.float32, Kernels()).state_dict().items()}
+    return {name: tuple(weight.shape) for name, weight in GPT(config, torch.float32, Kernels()).state_dict().items()}
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """All that the training clock produced, so that an export needs no training data."""
-
-    card: Card
-    weights: dict[str, Tensor]
-    hessians: dict[str, Tensor]
-    train_seconds: float
-
-    def to_bytes(self) -> memoryview:
-        buffer = io.BytesIO()
-        torch.save({"format": CHECKPOINT_FORMAT, **vars(self), "card": vars(self.card)}, buffer)
-        return buffer.getbuffer()
-
-    @staticmethod
-    def from_bytes(content: bytes, name: str) -> Checkpoint:
-        with refusing(f"{name} is damaged or is not a checkpoint", "Use a run's checkpoint.pt"):
-            archive = zipfile.ZipFile(io.BytesIO(content))
-            require(sum(member.file_size for member in archive.infolist()) <= len(content), "sizes")  # none is deflated
-            require(not archive.testzip(), "checksum")  # torch.load skips them
-            stored = dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
-            if stored.pop("format") <= CHECKPOINT_FORMAT:
-                checkpoint = Checkpoint(Card.checked(stored.pop("card")), **stored)
-                shapes = weight_shapes(checkpoint.card.shape)
-                sides = hessian_shapes(shapes, backward="embedding:output" in checkpoint.hessians)
-                for tensors, expected in ((checkpoint.weights, shapes), (checkpoint.hessians, sides)):
-                    require({key: tensor.shape for key, tensor in tensors.items()} == expected, "shapes")
-                    require(sum(tensor.nbytes for tensor in tensors.values()) <= len(content), "sizes")
-                    require(all(t.dtype == torch.float32 and t.isfinite().all() for t in tensors.values()), "values")
-                require(math.isfinite(checkpoint.train_seconds), "clock")
-                return checkpoint
-        raise UserError(f"{name} was written by a newer release. Update train_gpt.py.")
+def save_tensors(content: Mapping[str, Any]) -> memoryview:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    return buffer.getbuffer()
 
 
-def code_model(counts: Sequence[int]) -> Any:
-    """The entropy model of one array's codes. Both ends build it from the same integers, so it has the same bits."""
-    return constriction.stream.model.Categorical(np.array([*counts, 0], np.float64), perfect=False)  # it needs two
+def load_tensors(content: bytes) -> dict[str, Any]:
+    """torch.load, with the checks that it skips, and with no way to run code."""
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    require(sum(member.file_size for member in archive.infolist()) <= len(content), "sizes")  # none is deflated
+    require(not archive.testzip(), "checksum")
+    return dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
 
 
-def pack_artifact(card: Card, arrays: Arrays) -> bytes:
-    """Codes go through ANS, each array under its own histogram, or zstd; the card, index and float16 values, xz."""
-    index: dict[str, dict[str, Any]] = {name: {"shape": array.shape} for name, array in arrays.items()}
-    codes = {name: array.ravel() for name, array in arrays.items() if array.dtype != np.float16}
-    if card.settings.get("COMPRESSOR") == "zstd":
-        index |= {name: index[name] | {"zstd": True} for name in codes}
-        packed = zstandard.compress(np.concatenate(list(codes.values()), dtype=np.int8, casting="safe").tobytes(), 22)
-    else:
-        coder = constriction.stream.stack.AnsCoder()
-        for name, array in reversed(codes.items()):  # ANS is a stack
-            symbols = array.astype(np.int32) - int(array.min())
-            index[name] |= {"lowest": int(array.min()), "counts": np.bincount(symbols).tolist()}
-            coder.encode_reverse(symbols, code_model(index[name]["counts"]))
-        packed = coder.get_compressed().astype("<u4").tobytes()
-    floats = b"".join(array.astype("<f2").tobytes() for name, array in arrays.items() if name not in codes)
-    header = json.dumps({"card": vars(card), "arrays": index}, separators=(",", ":")).encode()
-    side = lzma.compress(header + b"\0" + floats[::2] + floats[1::2])  # apart from the noisy low bytes, high ones pack
-    body = struct.pack("<I", len(side)) + side + packed
-    return ARTIFACT_HEAD.pack(ARTIFACT_MAGIC, ARTIFACT_FORMAT, hashlib.sha256(body).digest()) + body
+def encode_checkpoint(checkpoint: Checkpoint) -> memoryview:
+    stored = {"format": CHECKPOINT_FORMAT, "card": vars(checkpoint.metadata), **vars(checkpoint)}
+    del stored["metadata"]
+    return save_tensors(stored)
+
+
+def decode_checkpoint(content: bytes, file: str) -> Checkpoint:
+    with refusing(f"{file} is damaged or is not a checkpoint", "Use a run's checkpoint.pt"):
+        stored = load_tensors(content)
+        if stored.pop("format") > CHECKPOINT_FORMAT:
+            raise ForeignFile(f"{file} was written by a newer release. Update train_gpt.py.")
+        checkpoint = Checkpoint(read_metadata(stored.pop("card"), file), **stored)
+        of_weights = weight_shapes(checkpoint.metadata.config)
+        of_hessians = hessian_shapes(of_weights, with_gradients="embedding:output" in checkpoint.hessians)
+        for tensors, shapes in ((checkpoint.weights, of_weights), (checkpoint.hessians, of_hessians)):
+            require({name: tensor.shape for name, tensor in tensors.items()} == shapes, "shapes")
+            require(sum(tensor.nbytes for tensor in tensors.values()) <= len(content), "sizes")
+            require(all(x.dtype == torch.float32 and x.isfinite().all() for x in tensors.values()), "values")
+        require(math.isfinite(checkpoint.train_seconds), "clock")
+        return checkpoint
 
 
 def check_index(index: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> None:
     """Hold every declared size against the model's, before any memory is spent on it."""
     declared = [entry["shape"] for entry in index.values()]
-    require(all(type(size) is int and size >= 0 for shape in declared for size in shape), "sizes")
+    require(all(type(length) is int and length >= 0 for shape in declared for length in shape), "sizes")
     require(sum(map(math.prod, declared)) <= 5 * sum(map(math.prod, shapes.values())), "sizes")  # 4 at LQER's full rank
     for key, entry in index.items():
         name, _, part = key.partition(":")
-        if name != "stream":
-            whole, found = shapes[name], tuple(entry["shape"])
-            rank = min(*found, *whole)  # of a correction
-            allowed = {"left": (whole[0], rank), "right": (rank, whole[-1]), "": whole, "codes": whole}
-            allowed |= dict(zip(LEVELS, (whole[:1], whole[1:]) * 2, strict=True))
-            require(part.endswith("step") or found == allowed[part], f"shape of {key}")
+        if name == "stream":
+            continue
+        whole = shapes[name]
+        found = tuple(entry["shape"])
+        rank = min(*found, *whole)  # of a correction
+        allowed = {"": whole, "codes": whole, "left": (whole[0], rank), "right": (rank, whole[-1])}
+        allowed |= {scale: whole[:1] if scale.startswith("row") else whole[1:] for scale in LOG_SCALE_PARTS}
+        require(part.endswith("step") or found == allowed[part], f"shape of {key}")
 
 
-def unpack_body(body: bytes) -> tuple[Card, Arrays]:
-    side_end, xz = 4 + struct.unpack_from("<I", body)[0], lzma.LZMADecompressor(memlimit=4 * MOST_HEADER_BYTES)
-    text, _, planes = xz.decompress(body[4:side_end], MOST_HEADER_BYTES).partition(b"\0")
+def unpack_body(body: bytes, file: str = "The artifact") -> tuple[ModelMetadata, Arrays]:
+    """The inverse of pack_artifact, after its FILE_HEAD."""
+    (compressed_bytes,) = struct.unpack_from("<I", body)
+    coded = body[4 + compressed_bytes :]
+    xz = lzma.LZMADecompressor(memlimit=4 * MOST_HEADER_BYTES)
+    text, _, byte_planes = xz.decompress(body[4 : 4 + compressed_bytes], MOST_HEADER_BYTES).partition(b"\0")
     require(xz.eof, "header")
     header = json.loads(text)
-    card, index = Card.checked(header["card"]), header["arrays"]
-    check_index(index, weight_shapes(card.shape))
-    floats = np.frombuffer(planes, np.uint8).reshape(2, -1).T.copy().view("<f2").ravel()
-    zstd = any("zstd" in entry for entry in index.values())
-    raw = zstandard.ZstdDecompressor().stream_reader(body[side_end:])
-    coder = constriction.stream.stack.AnsCoder(np.frombuffer(b"" if zstd else body[side_end:], "<u4").astype(np.uint32))
+    metadata = read_metadata(header["card"], file)
+    index = header["arrays"]
+    check_index(index, weight_shapes(metadata.config))
+
+    floats = np.frombuffer(byte_planes, np.uint8).reshape(2, -1).T.copy().view("<f2").ravel()
+    uses_zstd = any("zstd" in entry for entry in index.values())
+    zstd = zstandard.ZstdDecompressor().stream_reader(coded)
+    ans = constriction.stream.stack.AnsCoder(np.frombuffer(b"" if uses_zstd else coded, "<u4").astype(np.uint32))
     arrays = {}
     for key, entry in index.items():
-        size = math.prod(entry["shape"])
+        count = math.prod(entry["shape"])
         if "counts" in entry:
-            symbols = coder.decode(code_model(entry["counts"]), size)
+            symbols = ans.decode(entropy_model(entry["counts"]), count)
             require(np.bincount(symbols).tolist() == entry["counts"], "codes, or a constriction other than 0.5")
             values = (symbols + entry["lowest"]).astype(np.int16)
         elif "zstd" in entry:
-            values = np.frombuffer(raw.read(size), np.int8)
+            values = np.frombuffer(zstd.read(count), np.int8)
         else:
-            values, floats = floats[:size], floats[size:]
+            values = floats[:count]
+            floats = floats[count:]
         arrays[key] = values.reshape(entry["shape"])
-    require(coder.is_empty() and not len(floats), "length")
-    return card, arrays
+    require(ans.is_empty() and not len(floats), "length")
+    return metadata, arrays
 
 
-def unpack_artifact(content: bytes, name: str = "The artifact") -> tuple[Card, Arrays]:
-    """The card, and arrays that are known to dequantise to the card's model."""
-    return decode_artifact(content, name)[:2]
+class DecodedArtifact(NamedTuple):
+    metadata: ModelMetadata
+    arrays: Arrays  # as they were stored
+    weights: dict[str, Tensor]
 
 
-def decode_artifact(content: bytes, name: str = "The artifact") -> tuple[Card, Arrays, dict[str, Tensor]]:
-    """The card, the stored arrays, and the weights that they stand for."""
-    if len(content) < ARTIFACT_HEAD.size or not content.startswith(ARTIFACT_MAGIC):
-        raise UserError(f"{name} is not an artifact. Use a run's model.golf.")
-    (_, version, digest), body = ARTIFACT_HEAD.unpack_from(content), content[ARTIFACT_HEAD.size :]
+def decode_artifact(content: bytes, file: str = "The artifact") -> DecodedArtifact:
+    if len(content) < FILE_HEAD.size or not content.startswith(ARTIFACT_MAGIC):
+        raise UserError(f"{file} is not an artifact. Use a run's model.golf.")
+    _, version, digest = FILE_HEAD.unpack_from(content)
+    body = content[FILE_HEAD.size :]
     if not 1 <= version <= ARTIFACT_FORMAT:
-        raise UserError(f"{name} has format {version}: it is damaged, or needs a newer train_gpt.py.")
-    with refusing(f"{name} is damaged", "Copy it again, or export the checkpoint again"):
+        raise UserError(f"{file} has format {version}: it is damaged, or needs a newer train_gpt.py.")
+    with refusing(f"{file} is damaged", "Copy it again, or export the checkpoint again"):
         require(hashlib.sha256(body).digest() == digest, "checksum")
-        card, arrays = unpack_body(body)
+        metadata, arrays = unpack_body(body, file)
         with np.errstate(over="raise", invalid="raise"):
             weights = dequantize(arrays)
-        require({key: weight.shape for key, weight in weights.items()} == weight_shapes(card.shape), "shapes")
+        require({name: weight.shape for name, weight in weights.items()} == weight_shapes(metadata.config), "shapes")
         require(all(weight.isfinite().all() for weight in weights.values()), "values")
-        return card, arrays, weights
-
-
-def check_export(settings: Settings, checkpoint: Checkpoint | None, room: int) -> None:
-    """Refuse, before any training, an export that could not succeed in `room` bytes."""
-    shapes = weight_shapes(settings.model)
-    least = 4096 + sum(math.prod(shapes[name]) * (LEAST_BITS if is_matrix(name) else 16) for name in shapes) // 8
-    if settings.export.quantizer == "int6":
-        return
-    if 2 * sum(math.prod(shapes[name]) for name in shapes if not is_matrix(name)) > MOST_HEADER_BYTES / 2:
-        raise UserError("QUANTIZER=trellis keeps the value table in float16, and this one is too large. Use int6.")
-    if checkpoint and "embedding:output" not in checkpoint.hessians:
-        raise UserError("QUANTIZER=trellis needs gradients, which this checkpoint's run did not measure. Use int6.")
-    if not checkpoint and least > room:
-        raise DoesNotFit(
-            f"SUBMISSION_SIZE_CAP leaves {room} bytes beside the code, and at {LEAST_BITS} bits a weight this model "
-            f"needs {least}. Raise the cap, or make the model smaller."
-        )
-
-
-def export_artifact(checkpoint: Checkpoint, card: Card, room: int, cap: int) -> bytes:
-    export = make_settings(card.settings).export
-    if export.quantizer == "int6":
-        return pack_artifact(card, quantize_int6(checkpoint, export))
-    quantize = trellis_quantizer(checkpoint)
-    weights = sum(weight.numel() for name, weight in checkpoint.weights.items() if is_matrix(name))
-    return fill_budget(lambda coarseness: pack_artifact(card, quantize(coarseness)), weights, room, 0.0005 * cap)
+        return DecodedArtifact(metadata, arrays, weights)
 
 
 # ======================================================================================================================
-# 9. Counted code
+# 14. Fast paths
+# ======================================================================================================================
+# ---- Compiling -------------------------------------------------------------------------------------------------------
+
+
+def training_kernels(runtime: Runtime, rows: RowShape, compiled: bool) -> Kernels:
+    if not compiled or runtime.flash:
+        return runtime.kernels
+    if not runtime.on_gpu and rows.max_seqlen <= 512:
+        return runtime.kernels._replace(attention=banded_attention)
+    # The reference loops over documents on the host, so it stays outside the graph.
+    return runtime.kernels._replace(attention=torch.compiler.disable(reference_attention))
+
+
+def compile_row_loss(model: GPT, runtime: Runtime, compiled: bool) -> Callable[[Row, tuple[int, ...]], Tensor]:
+    """With a flash kernel, one graph for each order of visits. Otherwise one for each kind of layer, which is quick."""
+    run_layer = Layer.forward
+    summed_loss = model.summed_loss
+    if compiled and not runtime.flash:
+        run_layer = torch.compile(run_layer, dynamic=False)
+        summed_loss = torch.compile(summed_loss, dynamic=False)
+
+    def row_loss(row: Row, visits: tuple[int, ...]) -> Tensor:
+        return summed_loss(model(row.ids, row.layout, visits, run_layer=run_layer), row.targets)
+
+    return torch.compile(row_loss, dynamic=False, fullgraph=True) if compiled and runtime.flash else row_loss
+
+
+class TTTCompiler:
+    """All that is compiled in the evaluation: the adapters' step, and each kind of layer at any batch and window."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        compiled: Any = functools.partial(torch.compile, dynamic=True, fullgraph=True)
+        self.layer = compiled(Layer.forward) if enabled else Layer.forward
+        self.adapter_step = compiled(adapter_step) if enabled else adapter_step
+
+    def run_layer(
+        self, layer: Layer, x: Tensor, lane: MLPLane | None, shared: SharedInputs, attached: Attachments
+    ) -> tuple[Tensor, Tensor | None]:
+        """Sizes of 1 and inputs without a gradient would each need another graph, so the compiler meets none."""
+        if not (self.enabled and torch.is_grad_enabled()) or 1 in (*x.shape, shared.layout.cached):
+            return layer.forward(x, lane, shared, attached)
+        return self.layer(layer, x if x.requires_grad else x.detach().requires_grad_(), lane, shared, attached)
+
+    def warm_up(self, evaluator: Evaluator) -> str:
+        """Take a step of the largest sizes, since kernels are tuned for the first they meet. Return why it failed."""
+        if not self.enabled:
+            return ""
+        torch.fx.experimental._config.use_duck_shape = False  # or sizes that are equal by chance stay tied
+        score = evaluator.score
+        window = evaluator.window
+        full_batch = np.full(score.ttt_batch_size, window)
+        rows = max(2, len(plan_batches(evaluator, full_batch, np.arange(len(full_batch)))[0]))
+        chunk_size = max(2, min(window // 2, score.ttt_chunk_size))
+        uncached = max(2, min(window, evaluator.recompute + chunk_size))
+        steps = [(uncached, chunk_size)]  # tokens read and scored
+        if score.ttt_uses_kv_cache:  # keys from the cache make another graph
+            longer = min(window, 2 * uncached)
+            steps.append((longer, longer - uncached))
+        failure = ""
+        try:
+            reader = DocumentReader(evaluator, range(rows))
+            for read, scored in steps:
+                ids = torch.zeros(rows, read, dtype=torch.long, device=evaluator.runtime.device)
+                reader.learn(reader.predict(ids, scored), ids[:, :scored])
+        except Exception as error:  # whatever a compiler or a driver may raise
+            failure = repr(error)[:500]
+        return first_failure(failure)
+
+
+def warm_up_evaluator(evaluator: Evaluator) -> None:
+    """Compile the scorers' loops and TTT, on synthetic tokens. It leaves no state."""
+    runtime = evaluator.runtime
+    if runtime.rank == 0:
+        vocab_size = evaluator.model.config.vocab_size
+        tokens = synthetic_tokens(65, vocab_size, document_length=64)
+        uniform = torch.zeros(64, vocab_size, device=runtime.device).log_softmax(1)
+        evaluator.make_scorers(64).score(Span(tokens[:-1], tokens[1:, None]), uniform)
+    if failure := evaluator.compiler.warm_up(evaluator):
+        runtime.log(f"ttt_compile:unavailable ({failure})")
+        evaluator.compiler = TTTCompiler(
+            enabled=False
+        )  # the training is paid for, and a slow score is better than none
+
+
+# ---- Attention -------------------------------------------------------------------------------------------------------
+
+
+def banded_attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) -> Tensor:
+    """For a compiled CPU step with short segments: each tile of queries meets the band of keys that it can reach."""
+    tile = 64
+    tokens = q.size(1)
+    groups = k.size(2)
+    tiles = math.ceil(tokens / tile)
+    tiles_back = math.ceil((layout.max_seqlen - 1) / tile)
+    padding = -tokens % tile
+
+    def in_tiles(x: Tensor, tiles_before: int) -> Tensor:
+        """[G, tiles, tile * heads in a group, E]"""
+        x = F.pad(x[0], (0, 0, 0, 0, tiles_before * tile, padding)).unflatten(1, (groups, -1))
+        return x.transpose(0, 1).reshape(groups, tiles_before + tiles, -1, x.size(-1))
+
+    def in_bands(x: Tensor) -> Tensor:
+        return torch.cat([in_tiles(x, tiles_back)[:, i : i + tiles] for i in range(tiles_back + 1)], 2)
+
+    keys = in_bands(k)
+    values = in_bands(v)
+    scores = (in_tiles(q * q.size(-1) ** -0.5, 0) @ keys.mT).unflatten(2, (tile, -1))
+    distance = tiles_back * tile + torch.arange(tile)[:, None, None] - torch.arange(keys.size(2))
+    reach = F.pad(layout.positions, (0, padding)).view(tiles, tile, 1, 1)  # back to the segment's start
+    weights = scores.float().masked_fill((distance < 0) | (distance > reach), -1e30).softmax(-1)
+    heads = weights.to(q.dtype).flatten(2, 3) @ values
+    return heads.unflatten(2, (tile, -1)).permute(1, 2, 0, 3, 4).reshape(1, -1, *q.shape[2:])[:, :tokens]
+
+
+def flash3_attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) -> Tensor:
+    """FlashAttention-3 (Shah and others, 2024)."""
+    import flash_attn_interface
+
+    if layout.cu_seqlens is None:
+        return flash_attn_interface.flash_attn_func(q, k, v, causal=True)
+    return flash_attn_interface.flash_attn_varlen_func(
+        q[0],
+        k[0],
+        v[0],
+        cu_seqlens_q=layout.cu_seqlens,
+        cu_seqlens_k=layout.cu_seqlens,
+        max_seqlen_q=layout.max_seqlen,
+        max_seqlen_k=layout.max_seqlen,
+        causal=True,
+    )[None]
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) -> Tensor:
+    """The operator under torch's varlen_attn, which torch 2.9 lacks and whose signature changes with each release."""
+    if layout.cu_seqlens is None:
+        return causal_attention(q, k, v)  # dense SDPA picks the flash kernel itself
+    segments = (layout.cu_seqlens, layout.cu_seqlens, layout.max_seqlen, layout.max_seqlen)
+    heads = torch.ops.aten._flash_attention_forward(
+        q[0], k[0], v[0], *segments, dropout_p=0.0, is_causal=True, return_debug_mask=False
+    )[0]
+    return heads[None]
+
+
+# ---- Triton kernels --------------------------------------------------------------------------------------------------
+
+
+def up_kernel(
+    a: tl.tensor, b: tl.tensor, hidden: tl.tensor, out: tl.tensor, K: tl.constexpr, BACKWARD: tl.constexpr
+) -> None:
+    """Forward, out = leaky_relu(a b', 0.5)^2. Backward, out = a b' times that function's slope, which `hidden` gives.
+
+    The slope needs the sign of the activation's input. That rides in hidden's last bit, which saves storing the input.
+    """
+    M: tl.constexpr = out.block_shape[0]
+    N: tl.constexpr = out.block_shape[1]
+    LAST_BIT: tl.constexpr = 1 << (32 - out.dtype.primitive_bitwidth)  # of a stored value, seen as float32
+    tiles_across = tl.cdiv(out.shape[1], N)
+    tiles = tl.cdiv(out.shape[0], M) * tiles_across
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        row = tile // tiles_across * M
+        column = tile % tiles_across * N
+        y = tl.zeros((M, N), tl.float32)
+        for k in range(0, K, a.block_shape[1]):
+            y = tl.dot(a.load([row, k]), b.load([column, k]).T, y)
+        if BACKWARD:
+            # The slope is 2 x for x > 0 and x / 2 below: 2 sqrt(h) and -sqrt(h).
+            h = hidden.load([row, column]).to(tl.float32)
+            was_negative = (h.to(tl.int32, bitcast=True) & LAST_BIT) != 0
+            y *= tl.sqrt(h) * tl.where(was_negative, -1.0, 2.0)
+        else:
+            sign = tl.where(y < 0, LAST_BIT, 0)
+            leaky = tl.maximum(y, 0.5 * y)
+            # Round to the nearest value whose last bit is the sign.
+            nearest = ((leaky * leaky).to(tl.int32, bitcast=True) + LAST_BIT - sign) & -(2 * LAST_BIT)
+            y = (nearest | sign).to(tl.float32, bitcast=True)
+        out.store([row, column], y.to(out.dtype))
+
+
+def loss_kernel(
+    raw: tl.tensor,
+    targets: tl.tensor,
+    losses: tl.tensor,
+    grad: tl.tensor,
+    CAP: tl.constexpr,
+    V: tl.constexpr,
+    W: tl.constexpr,
+) -> None:
+    """reference_loss for one row, held in registers. W is V rounded up to a power of 2."""
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.arange(0, W)
+    inside = token < V
+    target = tl.load(targets + row).to(tl.int32)
+    real = (target >= 0).to(tl.float32)
+    raw_logits = tl.load(raw + row * V + token, inside, 0).to(tl.float32)
+    tanh = 1 - tl.fdiv(2.0, 1 + tl.exp(raw_logits * (2 / CAP)))
+    logits = tl.where(inside, CAP * tanh, -1e30)
+    logits -= tl.max(logits)
+    odds = tl.exp(logits)
+    total = tl.sum(odds)
+    tl.store(losses + row, real * (tl.log(total) - tl.sum(tl.where(token == target, logits, 0))))
+    slope = (odds * (real / total) - tl.where(token == target, 1.0, 0.0)) * (1 - tanh * tanh)
+    tl.store(grad + row * V + token, slope.to(grad.dtype.element_ty), inside)
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+UP_TILINGS = {False: Tiling(128, 256, 64, 8, 3), True: Tiling(128, 128, 64, 8, 4)}  # by BACKWARD
+
+
+@functools.cache
+def triton_kernels() -> dict[str, Any]:
+    """The fast `mlp` and `loss`. They launch through custom operators, which torch.compile leaves whole."""
+    global tl
+    import triton
+    import triton.language as tl
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    run_up = triton.jit(up_kernel)
+    run_loss = triton.jit(loss_kernel)
+
+    @torch.library.custom_op("golf::up", mutates_args=(), schema="(Tensor a, Tensor b, Tensor? hidden) -> Tensor")
+    def up(a: Tensor, b: Tensor, hidden: Tensor | None) -> Tensor:
+        out = a.new_empty(len(a), len(b))
+        backward = hidden is not None
+        tiling = UP_TILINGS[backward]
+        out_tile = [tiling.rows, tiling.columns]
+        run_up[(Runtime.multiprocessors(a.device),)](
+            TensorDescriptor.from_tensor(a.contiguous(), [tiling.rows, tiling.depth]),
+            TensorDescriptor.from_tensor(b.contiguous(), [tiling.columns, tiling.depth]),
+            TensorDescriptor.from_tensor(out if hidden is None else hidden.contiguous(), out_tile),
+            TensorDescriptor.from_tensor(out, out_tile),
+            a.size(1),
+            backward,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+        return out
+
+    loss_schema = "(Tensor x, Tensor t, float cap) -> (Tensor, Tensor)"
+
+    @torch.library.custom_op("golf::loss", mutates_args=(), schema=loss_schema)
+    def loss(raw: Tensor, targets: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+        rows, vocab_size = raw.shape
+        losses = raw.new_empty(rows, dtype=torch.float32)
+        grad = raw.new_empty(raw.shape)
+        width = triton.next_power_of_2(vocab_size)
+        run_loss[(rows,)](raw.contiguous(), targets.contiguous(), losses, grad, cap, vocab_size, width, num_warps=8)
+        return losses, grad
+
+    up.register_fake(lambda a, b, hidden: a.new_empty(a.size(0), b.size(0)))
+    loss.register_fake(lambda raw, *_: (raw.new_empty(raw.size(0), dtype=torch.float32), raw.new_empty(raw.shape)))
+    return {"mlp": fused_mlp, "loss": torch.ops.golf.loss.default}
+
+
+class FusedMLP(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        hidden = torch.ops.golf.up(x.flatten(0, -2), up, None)
+        ctx.save_for_backward(x, up, down, hidden)
+        return F.linear(hidden, down).view(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        x, up, down, hidden = ctx.saved_tensors
+        upstream = upstream.flatten(0, -2)
+        grad = torch.ops.golf.up(upstream, down.T, hidden)  # at the activation's input
+        up_grad = down_grad = None
+        if ctx.needs_input_grad[1]:  # in TTT the weights are frozen
+            up_grad = grad.T @ x.flatten(0, -2)
+            down_grad = upstream.T @ hidden
+        return (grad @ up).view(x.shape), up_grad, down_grad
+
+
+def fused_mlp(x: Tensor, up: Tensor, down: Tensor, config: ModelSettings) -> Tensor:
+    return FusedMLP.apply(x, up, down)
+
+
+# ---- Choosing kernels ------------------------------------------------------------------------------------------------
+
+KERNEL_TOLERANCE = 0.02  # of a result's norm: bfloat16 against float32
+
+
+def fast_kernel(part: str, name: str) -> Any:
+    return triton_kernels()[part] if name == "triton" else {"flash3": flash3_attention, "flash": flash_attention}[name]
+
+
+def formula_mismatch(part: str, config: ModelSettings) -> str:
+    """A Triton kernel has a formula of the model built in. A small change to it would hide in bfloat16's rounding."""
+    x = torch.linspace(-4, 4, 1001)
+    cap = config.logit_softcap
+    if part == "mlp" and not torch.allclose(activation(x, config), F.leaky_relu(x, 0.5).square(), atol=1e-6):
+        return "the model's activation is not the kernel's"
+    if part == "loss" and not torch.allclose(softcap(cap * x, cap) / cap, x.tanh(), atol=1e-6):
+        return "the model's softcap is not the kernel's"
+    return ""
+
+
+def kernel_test_cases(part: str, config: ModelSettings, tokens: int, runtime: Runtime) -> list[list[Any]]:
+    """Arguments on which a kernel and its reference are compared."""
+    device = runtime.device
+    generator = torch.Generator(device).manual_seed(0)
+
+    def random(*shape: int, scale: float = 1) -> Tensor:
+        return torch.randn(shape, generator=generator, device=device, dtype=runtime.train_dtype).mul_(scale)
+
+    if part == "mlp":
+        x = random(1, tokens, config.model_dim)
+        up = random(config.mlp_dim, config.model_dim, scale=config.model_dim**-0.5)
+        down = random(config.model_dim, config.mlp_dim, scale=config.mlp_dim**-0.5)
+        return [[x, up, down, config]]
+    if part == "loss":
+        targets = torch.arange(tokens, device=device) * 7 % config.vocab_size
+        some_padding = targets.where(targets % 5 > 0, NO_TARGET)
+        return [[random(tokens, config.vocab_size, scale=9), some_padding, config.logit_softcap]]
+    shape = RowShape(tokens, max_seqlen=min(tokens // 2, 2048), segments=tokens // 512 + 32, padded=True)
+    text = synthetic_tokens(tokens - 9, 99, document_length=min(tokens * 2 // 3, 900))
+    packed = shape.upload(shape.pack(text)[0], runtime).layout
+    head_counts = (config.num_heads, config.num_kv_heads, config.num_kv_heads)
+    qkv = [random(1, tokens, heads, config.head_dim) for heads in head_counts]
+    return [[*qkv, packed], [*qkv, AttentionLayout(packed.positions)]]
+
+
+def outputs_and_gradients(kernel: Any, arguments: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
+    inputs = [x.to(dtype).detach().requires_grad_() for x in arguments if torch.is_tensor(x) and x.is_floating_point()]
+    result = kernel(*inputs, *arguments[len(inputs) :])
+    if isinstance(result, tuple):  # the loss returns its gradient itself
+        return [x.detach() for x in result]
+    return [result.detach(), *torch.autograd.grad(result, inputs, inputs[0].detach().flip(1))]
+
+
+def kernel_mismatch(part: str, name: str, config: ModelSettings, runtime: Runtime) -> str:
+    """Why a kernel cannot be trusted on this device, or "". The reference runs in float32."""
+    try:
+        for arguments in kernel_test_cases(part, config, 777, runtime):
+            fast = outputs_and_gradients(fast_kernel(part, name), arguments, runtime.train_dtype)
+            reference = outputs_and_gradients(getattr(Kernels(), part), arguments, torch.float32)
+            for found, expected in zip(fast, reference, strict=True):
+                error = (found - expected).norm() / expected.norm()
+                if not error < KERNEL_TOLERANCE:  # a NaN fails too
+                    return f"it is {error:.1%} from its reference"
+    except Exception as error:  # whatever a compiler or a driver may raise
+        return repr(error)[:200]
+    return ""
+
+
+def choose_kernels(settings: Settings, runtime: Runtime) -> None:
+    """Off the clock: for each part, take the fastest kernel that agrees with its reference on every rank."""
+    fused = ["triton"] if settings.run.triton_kernels and runtime.has_tma else []
+    candidates = {"attention": runtime.attention_kernels[:-1], "mlp": fused, "loss": fused}
+    for part, names in candidates.items():
+        for name in names:
+            mismatch = formula_mismatch(part, settings.model) or kernel_mismatch(part, name, settings.model, runtime)
+            if failure := first_failure(mismatch):
+                runtime.log(f"kernel_refused:{part}:{name} ({failure})")
+                continue
+            runtime.kernels = runtime.kernels._replace(**{part: fast_kernel(part, name)})
+            runtime.kernel_names[part] = name
+            break
+
+
+# ======================================================================================================================
+# 15. The packer
 # ======================================================================================================================
 
 # Raw bytes are a fifth smaller than base 85. Triton finds a kernel's source in linecache.
@@ -2635,1663 +5134,175 @@ exec(compile(s,n,"exec"))
 
 def fixed_names(scope: symtable.SymbolTable) -> set[str]:
     """The names in a scope, and in those within it, that are more than a function's own variables."""
-    names = {
-        s.get_name()
-        for s in scope.get_symbols()
-        if not isinstance(scope, symtable.Function)
-        or any((s.is_global(), s.is_nonlocal(), s.is_parameter(), s.is_imported(), s.is_namespace()))
-    }
+
+    def is_fixed(symbol: symtable.Symbol) -> bool:
+        from_elsewhere = symbol.is_global() or symbol.is_nonlocal() or symbol.is_imported()
+        return from_elsewhere or symbol.is_parameter() or symbol.is_namespace()
+
+    in_function = isinstance(scope, symtable.Function)
+    names = {symbol.get_name() for symbol in scope.get_symbols() if not in_function or is_fixed(symbol)}
     return names.union(*map(fixed_names, scope.get_children()))
+
+
+def source_order(node: Any) -> tuple[int, int]:
+    return node.lineno, node.col_offset
 
 
 def short_names(function: ast.FunctionDef) -> dict[ast.AST, str]:
     """A letter for each use of a local variable. Parameters keep their names, since libraries call by keyword."""
-    fixed, nodes = fixed_names(symtable.symtable(ast.unparse(function), "", "exec")), list(ast.walk(function))
-    hints = {getattr(node, field, None) for node in nodes for field in ("annotation", "returns")}
+    fixed = fixed_names(symtable.symtable(ast.unparse(function), "", "exec"))
+    nodes = list(ast.walk(function))
+    annotations = {getattr(node, field, None) for node in nodes for field in ("annotation", "returns")}
     for node in nodes:
         fixed |= {getattr(node, "name", ""), getattr(node, "rest", "")}  # bound by except or case
-        if isinstance(node, ast.JoinedStr) or node in hints:  # places in an f-string are unreliable before Python 3.12
+        if isinstance(node, ast.JoinedStr) or node in annotations:  # columns in f-strings are unreliable before 3.12
             fixed |= {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
-    uses = sorted((node for node in nodes if isinstance(node, ast.Name)), key=lambda n: (n.lineno, n.col_offset))
+    uses = sorted((node for node in nodes if isinstance(node, ast.Name)), key=source_order)
     names = dict.fromkeys(use.id for use in uses if len(use.id) > 1 and use.id not in fixed)
     taken = fixed | {use.id for use in uses}
-    letters = dict(zip(names, (c for c in string.ascii_letters if c not in taken), strict=False))
+    free_letters = (letter for letter in string.ascii_letters if letter not in taken)
+    letters = dict(zip(names, free_letters, strict=False))
     return {use: letters[use.id] for use in uses if use.id in letters}
 
 
-def shrink(source: bytes) -> str:
-    """The same program on the same lines, without what only a reader needs. Any Python release gives the same text."""
-    tree = ast.parse(source)
+def shrinking_edits(tree: ast.Module) -> dict[Any, str]:
+    """What takes the place of each local variable, docstring and annotation. A zero byte marks an annotation."""
     edits: dict[Any, str] = {}
     for top in tree.body:
         for function in top.body if isinstance(top, ast.ClassDef) else [top]:
-            edits |= short_names(function) if isinstance(function, ast.FunctionDef) else {}
+            if isinstance(function, ast.FunctionDef):
+                edits |= short_names(function)
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
             edits[node.body[0]] = "" if node.body[1:] else "pass"
         if isinstance(node, ast.FunctionDef) and not node.decorator_list:  # a decorator may read annotations
-            hints = [node.returns, *(arg.annotation for arg in ast.walk(node.args) if isinstance(arg, ast.arg))]
-            edits |= {hint: "\0" for hint in hints if hint and "constexpr" not in ast.unparse(hint)}
+            annotations = [node.returns, *(arg.annotation for arg in ast.walk(node.args) if isinstance(arg, ast.arg))]
+            edits |= {hint: "\0" for hint in annotations if hint and "constexpr" not in ast.unparse(hint)}
+    return edits
+
+
+STRING_LITERAL = r"""("{3}(?:\\.|.)*?"{3}|'{3}(?:\\.|.)*?'{3}|"(?:\\.|.)*?"|'(?:\\.|.)*?')"""
+# Tried in this order. What a group captures is kept, and the rest of a match is dropped.
+SPARE_TEXT = (
+    STRING_LITERAL,
+    r"(?:: | -> )\0",  # an annotation
+    r" *#[^\n]*",  # a comment
+    r" +(?=\n)",  # spaces at a line's end
+    r"(?<=\n)( +)",  # an indent
+    r"""(?<=[\w"'])( ) *(?=[\w"'])""",  # one space between two words
+    r" +",
+)
+
+
+def shrink(source: bytes) -> str:
+    """The same program on the same lines, without what only a reader needs. Any Python release gives the same text."""
+    edits = shrinking_edits(ast.parse(source))
     lines = [*source.splitlines(), b""]
-    for part in sorted(edits, key=lambda n: (n.lineno, n.col_offset), reverse=True):
-        first, last = part.lineno - 1, part.end_lineno - 1
-        edited = lines[first][: part.col_offset] + edits[part].encode() + lines[last][part.end_col_offset :]
+    for node in sorted(edits, key=source_order, reverse=True):
+        first = node.lineno - 1
+        last = node.end_lineno - 1
+        edited = lines[first][: node.col_offset] + edits[node].encode() + lines[last][node.end_col_offset :]
         lines[first : last + 1] = [edited] + [b""] * (last - first)
-    quoted = r"""("{3}(?:\\.|.)*?"{3}|'{3}(?:\\.|.)*?'{3}|"(?:\\.|.)*?"|'(?:\\.|.)*?')"""
-    # An annotation's mark, a comment, a line's end; kept: an indent, one space between words. Then any other space.
-    spare = r"""(?:: | -> )\0| *#[^\n]*| +(?=\n)|(?<=\n)( +)|(?<=[\w"'])( ) *(?=[\w"'])| +"""
-    text = re.sub(f"(?s){quoted}|{spare}", lambda m: m[1] or m[2] or m[3] or "", b"\n".join(lines).decode())
+    spare = re.compile("|".join(SPARE_TEXT), re.DOTALL)
+    text = spare.sub(lambda match: match[1] or match[2] or match[3] or "", b"\n".join(lines).decode())
     return text.replace("\0", "0")
+
+
+def is_packed(script: bytes) -> bool:
+    return script.startswith(UNPACKER[:15])
 
 
 def pack_script(source: bytes) -> bytes:
     """The script as it is counted and shipped, from either of its forms. On this text bzip2 beats xz."""
-    if source.startswith(UNPACKER[:15]):
+    if is_packed(source):
         return source
     packed = bz2.compress(shrink(source.removeprefix(b"\xef\xbb\xbf")).encode())  # an editor may add a BOM
-    packed = re.sub(rb"\\|'(?='|\Z)", rb"\\\g<0>", packed)  # escape only what a string literal cannot hold
-    return UNPACKER % re.sub(rb"\0(?=\d)", rb"\\000", packed).replace(b"\0", b"\\0").replace(b"\r", b"\\r")
+    # Escape only what a string literal cannot hold.
+    packed = re.sub(rb"\\|'(?='|\Z)", rb"\\\g<0>", packed)
+    packed = re.sub(rb"\0(?=\d)", rb"\\000", packed)
+    return UNPACKER % packed.replace(b"\0", b"\\0").replace(b"\r", b"\\r")
 
 
-# ======================================================================================================================
-# 10. Scorers
-# ======================================================================================================================
+def unpack_script(packed: bytes) -> str:
+    """The text that the packed script runs."""
+    literals = (node.value for node in ast.walk(ast.parse(packed)) if isinstance(node, ast.Constant))
+    compressed = next(literal for literal in literals if isinstance(literal, str) and literal.startswith("BZh"))
+    return bz2.decompress(compressed.encode("latin-1")).decode()
 
-Facts = dict[str, np.ndarray]  # what a scorer's tables said, with a row for each position
-REPLAY_BLOCK = 1 << 18  # positions
-LEARNT_SCALES = np.append(0, 0.5 ** np.arange(7.0))  # the multiples of a fixed weight that a learnt one chooses from
-FOLLOWERS = np.dtype(
-    [("key", "u8")]
-    + [(name, "i4") for name in ("seen", "top_count", "serial", "last_at")]  # serial: in order of arrival
-    + [(name, "u2") for name in ("top", "latest", "run", "distinct")]  # run: times in a row that `latest` followed
-)
-PAIR = np.dtype([("key", "u8"), ("count", "i4")])
 
+# ---- Optional scorers ------------------------------------------------------------------------------------------------
+# A file of golf/scorers/ runs as a part of this script, whose names it shares. A run that switches one on counts a
+# copy of the script with that file written into it, after SPLICED_SCORERS, and that copy runs alone.
 
-class Block(NamedTuple):
-    """The next n positions of the stream. Evaluation gives each its true target; a proof asks one about all V."""
+SPLICE_POINT = re.compile(r"^SPLICED_SCORERS\b.*\n", re.MULTILINE)
 
-    tokens: np.ndarray  # the stream up to the last position's input
-    targets: np.ndarray  # [n, alternatives]
-    advance: bool = True  # the targets are the true ones: learn from each, after scoring it
 
-    @property
-    def begin(self) -> int:
-        return len(self.tokens) - len(self.targets)
-
-    @property
-    def threads(self) -> int:
-        """For tables, one to a thread. Starting threads would only slow a short block."""
-        return 16 if len(self.targets) >= 4096 else 1
-
-    def in_document(self) -> np.ndarray:
-        """[n]: each position's distance from the BOS that starts its document."""
-        return distances_from_bos(self.tokens, self.begin)
-
-
-class ScorerSetup(NamedTuple):
-    score: ScoreSettings
-    spellings: Sequence[bytes]  # of each token; empty when the tokenizer is not at hand
-    capacity: int  # most positions
-    device: torch.device
-
-
-class Scorer:
-    """Turns the model's distribution p into another, p'. Its gain at a target is ln p'(target) - ln p(target).
-
-    In every stage a position's own target only picks an entry of what the prefix has already fixed.
-    """
-
-    asks_model = True  # `look_up` may give "queries", so the model must wait for it
-
-    def look_up(self, block: Block) -> Facts:
-        """Read the tables. The fact "queries" [n, Q] holds tokens to ask the model about."""
-        return {}
-
-    def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
-        """In the evaluation loop, in any order: the few numbers to keep of ln p [n, V]."""
-        return log_probs.gather(1, queries)
-
-    def replay(self, block: Block, facts: Facts, observed: Tensor, own: np.ndarray) -> dict[str, np.ndarray]:
-        """Afterwards, in the stream's order: gains [n, A] by name. `own` [n, A] is ln p(target)."""
-        raise NotImplementedError
-
-
-class Scorers:
-    """All the enabled scorers of one stream. Evaluation, audit and proof each go through these three stages."""
-
-    def __init__(self, setup: ScorerSetup) -> None:
-        kinds = {"tilt": Tilt, "cache": Cache, "ppm": PPM, "mixer": Mixer}
-        self.by_name: dict[str, Any] = {name: kinds[name](setup) for name in setup.score.scorers if name in kinds}
-
-    def look_up(self, block: Block) -> list[Facts]:
-        return self.look_up_rest(block, self.look_up_queries(block))
-
-    def look_up_queries(self, block: Block) -> list[Facts]:
-        """The part of `look_up` that the model must wait for."""
-        nothing = {"queries": np.zeros((len(block.targets), 0), np.uint16)}
-        return [nothing | scorer.look_up(block) if scorer.asks_model else nothing for scorer in self.by_name.values()]
-
-    def look_up_rest(self, block: Block, facts: Sequence[Facts]) -> list[Facts]:
-        pairs = zip(self.by_name.values(), facts, strict=True)
-        return [known if scorer.asks_model else known | scorer.look_up(block) for scorer, known in pairs]
-
-    def observe(self, log_probs: Tensor, targets: Tensor, queries: Sequence[Tensor]) -> list[Tensor]:
-        """ln p(target), and then what each scorer keeps."""
-        pairs = zip(self.by_name.values(), queries, strict=True)
-        return [log_probs.gather(1, targets), *(scorer.observe(log_probs, targets, ids) for scorer, ids in pairs)]
-
-    def replay(self, block: Block, facts: Sequence[Facts], observed: Sequence[Tensor]) -> dict[str, np.ndarray]:
-        """Each scorer's loss [n, A]."""
-        parts = []
-        for at in range(0, len(block.targets), REPLAY_BLOCK):
-            rows = slice(at, at + REPLAY_BLOCK)
-            part = Block(block.tokens[: block.begin + rows.stop], block.targets[rows], block.advance)
-            own = as_doubles(observed[0][rows])
-            nats = {"control": -own}
-            for scorer, known, seen in zip(self.by_name.values(), facts, observed[1:], strict=True):
-                gains = scorer.replay(part, {name: fact[rows] for name, fact in known.items()}, seen[rows], own)
-                nats |= {name: -own - gain for name, gain in gains.items()}
-            parts.append(nats)
-        return {name: np.concatenate([nats.pop(name) for nats in parts]) for name in list(parts[0])}
-
-    def warm_up(self, vocab_size: int, device: torch.device) -> None:
-        """Use up these scorers on 64 synthetic tokens, which compiles the loops that all scorers share."""
-        tokens = synthetic_tokens(65, vocab_size, 64)
-        facts = self.look_up(block := Block(tokens[:-1], tokens[1:, None]))
-        ids = [block.targets, *(known["queries"] for known in facts)]
-        targets, *queries = (torch.from_numpy(x.astype(np.int64)).to(device) for x in ids)
-        uniform = torch.zeros(64, vocab_size, device=device).log_softmax(1)
-        self.replay(block, facts, self.observe(uniform, targets, queries))
-
-
-def scorers_host_bytes(score: ScoreSettings, positions: int) -> float:
-    """Rank 0's memory for tables, observations and losses. Bytes a position are those of benchmarks/tables.py."""
-    hint_sources = sum(boost > 0 for boost in (score.token_boost, score.within_boost, score.word_boost))
-    mixer = 220 if score.ngram_scope == "stream" else 50
-    # While its tables are walked, and what it then keeps or builds until the end.
-    a_position = {"tilt": (115 * hint_sources, 10), "cache": (350, 15), "ppm": (110, 110), "mixer": (0, mixer)}
-    enabled = [sizes for name, sizes in a_position.items() if name in score.scorers]
-    look_up = max((walking for walking, _ in enabled), default=0)
-    replay = sum(kept for _, kept in enabled) + 8 * len(score.scorers)
-    return positions * max(look_up + 10, replay)
-
-
-def rectangle(rows: Sequence[Any], filler: int) -> np.ndarray:
-    width = max(1, *map(len, rows))
-    return np.array([[*row] + [filler] * (width - len(row)) for row in rows], np.int32)
-
-
-def as_doubles(observed: Tensor) -> np.ndarray:
-    return observed.cpu().numpy().astype(np.float64)
-
-
-@native()
-def distances_from_bos(tokens: np.ndarray, begin: int) -> np.ndarray:
-    distances, start = np.empty(len(tokens) - begin, np.int32), begin
-    while start and tokens[start] != BOS:
-        start -= 1
-    for at in range(begin, len(tokens)):
-        start = at if tokens[at] == BOS else start
-        distances[at - begin] = at - start
-    return distances
-
-
-@native()
-def extend_key(key: np.uint64, value: int) -> np.uint64:
-    """A context's 64-bit key, from that of the context one item shorter. Key 0 stands for no context."""
-    mixed = (np.uint64(key) ^ np.uint64(value + 1)) * HASH_MULTIPLIER
-    return (mixed ^ (mixed >> np.uint64(29))) * HASH_MULTIPLIER
-
-
-@native()
-def ngram_keys(tokens: np.ndarray, begin: int, length: int) -> np.ndarray:
-    """For each position from `begin` on, the key of the `length` tokens that end there."""
-    keys, first = np.zeros(len(tokens) - begin, np.uint64), max(begin, length - 1)
-    for start in range(first, len(tokens), 4096):  # a stretch that stays in the cache
-        part = keys[start - begin : start - begin + 4096]
-        for back in range(length):
-            earlier = tokens[start - back :]
-            for i in range(len(part)):
-                part[i] = extend_key(part[i], earlier[i])
-    return keys
-
-
-@native()
-def word_keys(tokens: np.ndarray, begin: int, words: int, letters: np.ndarray, starts_word: np.ndarray) -> np.ndarray:
-    """Keys of the last `words` finished words, lowered and without edge punctuation, and the open word's tokens.
-
-    `letters` [V, longest] holds each token's code points, negative for punctuation and 0 at the end.
-    """
-    keys, finished = np.zeros(len(tokens) - begin, np.uint64), np.zeros(words + 1, np.uint64)
-    none = open_word = spelt = stripped = np.uint64(0)
-    for at in range(begin - distances_from_bos(tokens[: begin + 1], begin)[0], len(tokens)):
-        token = tokens[at]
-        if token == BOS or starts_word[token]:
-            if stripped:
-                finished[words] = stripped
-                for word in range(words):
-                    finished[word] = finished[word + 1]
-            open_word = spelt = stripped = none
-        if token == BOS:
-            finished[:] = 0
-            continue
-        key = open_word = extend_key(open_word, token)
-        for letter in letters[token]:
-            if letter > 0 or (letter and spelt):
-                spelt = extend_key(spelt, letter)
-                stripped = spelt if letter > 0 else stripped
-        for word in range(words):
-            key = extend_key(key ^ finished[word], 0)
-        if at >= begin:
-            keys[at - begin] = key
-    return keys
-
-
-@native()
-def first_slot(slots: int, key: np.uint64) -> Any:
-    return np.int64(((key >> np.uint64(32)) * np.uint64(slots)) >> np.uint64(32))
-
-
-@native()
-def find_slot(table: np.ndarray, key: np.uint64) -> int:
-    """Where the key is, or the empty slot where it belongs."""
-    slot = first_slot(len(table), key)
-    while table[slot]["key"] and table[slot]["key"] != key:
-        slot = slot + 1 if slot + 1 < len(table) else 0
-    return slot
-
-
-@native()
-def walk_counts(
-    contexts: np.ndarray,
-    pairs: np.ndarray,
-    entries: np.ndarray,
-    keys: np.ndarray,
-    targets: np.ndarray,
-    begin: int,
-    advance: bool,
-) -> tuple[np.ndarray, np.ndarray]:
-    facts, counts = np.zeros(len(keys), FOLLOWERS), np.zeros(targets.shape, np.int32)
-    for i in range(len(keys)):
-        if i % 32 == 0:  # touched together, the next entries come from memory side by side
-            for ahead in range(i, min(i + 32, len(keys))):
-                facts[ahead]["key"] = contexts[first_slot(len(contexts), keys[ahead])]["key"]
-        if not keys[i]:
-            continue
-        slot = find_slot(contexts, keys[i])
-        facts[i] = known = contexts[slot]
-        stem = np.uint64(known["serial"]) << np.uint64(17)  # with a token, a key that no other pair has
-        for a in range(targets.shape[1]):
-            if targets[i, a] == known["top"]:
-                counts[i, a] = known["top_count"]
-            elif known["distinct"] > 1:  # most contexts have one follower, and never touch the pairs
-                counts[i, a] = pairs[find_slot(pairs, extend_key(stem, targets[i, a]))]["count"]
-        if advance and targets[i, 0] >= 0:  # a negative target is not to be counted
-            token, count = targets[i, 0], counts[i, 0] + 1
-            if not known["key"]:
-                entries[0] += 1
-                known["key"], known["serial"] = keys[i], entries[0]
-            known["last_at"] = begin + i
-            known["run"] = min(known["run"] + 1, 65535) if token == known["latest"] else 1
-            known["latest"] = token
-            known["seen"] += 1
-            known["distinct"] = min(known["distinct"] + (count == 1), 65535)
-            if count > known["top_count"]:  # the first to reach a count leads
-                known["top"], known["top_count"], token, count = token, count, known["top"], known["top_count"]
-            if count and token != known["top"]:
-                pair = pairs[find_slot(pairs, extend_key(stem, token))]
-                entries[1] += not pair["key"]
-                pair["key"], pair["count"] = extend_key(stem, token), count
-    return facts, counts
-
-
-@native()
-def rehash(old: np.ndarray, new: np.ndarray) -> None:
-    for slot in range(len(old)):
-        if old[slot]["key"]:
-            new[find_slot(new, old[slot]["key"])] = old[slot]
-
-
-class Counts:
-    """What followed each context so far. A context's total and its followers' counts share one entry, so they agree."""
-
-    MOST_LOAD = 0.75  # entries a slot
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity  # most positions; each adds at most one entry
-        self.tables = [np.zeros(0, FOLLOWERS), np.zeros(0, PAIR)]
-        self.entries = np.zeros(2, np.int64)
-
-    def make_room(self, positions: int) -> None:
-        """Tables double as they fill, since short contexts need a small part of what the longest do."""
-        for index, table in enumerate(self.tables):
-            needed = min(self.entries[index] + positions, self.capacity) / self.MOST_LOAD + 2
-            if len(table) < needed:
-                slots = self.capacity / self.MOST_LOAD + 2
-                while slots / 2 >= needed:
-                    slots /= 2
-                self.tables[index] = returnable_zeros(math.ceil(slots), table.dtype)
-                rehash(table, self.tables[index])
-
-    def walk(self, keys: np.ndarray, block: Block) -> tuple[np.ndarray, np.ndarray]:
-        """FOLLOWERS [n] as they stood before each position, and how often each target [n, A] had followed."""
-        self.make_room(len(keys))
-        found = walk_counts(*self.tables, self.entries, keys, block.targets, block.begin, block.advance)
-        if block.advance and len(block.tokens) == self.capacity:
-            del self.tables  # gigabytes, at full size
-        return found
-
-
-@native()
-def walk_hedge(
-    gains: np.ndarray, clock: np.ndarray, buckets: np.ndarray, state: np.ndarray, rule: tuple, advance: bool
-) -> np.ndarray:
-    period, rate, lag = rule
-    mixed, weights = np.zeros(gains.shape[:2]), np.empty(gains.shape[2])
-    for i in range(len(gains)):
-        if clock[i] == 0:
-            state[:] = 0
-        lead, pending = state[buckets[i], 0], state[buckets[i], 1]
-        if clock[i] % period == 0:
-            for k in range(len(lead)):
-                lead[k], pending[k] = lead[k] + rate * pending[k], 0.0
-            best = lead.max()
-            for k in range(len(lead)):
-                lead[k] = max(lead[k] - best, -lag)
-        if gains[i].any():  # or else every expert is the model
-            np.exp(lead, weights)
-            for a in range(gains.shape[1]):
-                total = 0.0
-                for k in range(len(lead)):
-                    total += weights[k] * math.exp(gains[i, a, k])
-                mixed[i, a] = math.log(total / weights.sum())
-            if advance:
-                pending += gains[i, 0]
-    return mixed
-
-
-class Hedge:
-    """Mixes experts in probability. Every `period` positions, each log-weight grows by `rate` times the expert's gain
-    and stays within `lag` of the best. The defaults are Bayes' rule, which loses at most ln(experts) to the best one.
-    """
-
-    def __init__(self, experts: int, period: int = 1, rate: float = 1.0, lag: float = 30.0, buckets: int = 1) -> None:
-        self.rule, self.state = (period, float(rate), float(lag)), np.zeros((buckets, 2, experts))
-
-    def mix(self, gains: np.ndarray, block: Block, clock: Any = None, buckets: Any = 0) -> np.ndarray:
-        """Gains [n, A] from the experts' [n, A, experts]. Each bucket has its own weights; `clock` 0 resets them."""
-        clock = np.arange(block.begin, len(block.tokens)) if clock is None else clock.astype(np.int64)
-        return walk_hedge(gains, clock, np.zeros_like(clock) + buckets, self.state, self.rule, block.advance)
-
-    def against_model(self, gains: np.ndarray, block: Block) -> np.ndarray:
-        """Mix one expert [n, A] with the model itself."""
-        return self.mix(np.stack([np.zeros_like(gains), gains], -1), block)
-
-
-class Tilt(Scorer):
-    """Boosts one hinted token: the usual follower of the last tokens, of the open word, or of the last words."""
-
-    HEDGE_FACTORS, HEDGE_RATE = np.array([0.5, 0.75, 1.0, 1.25, 1.5]), 0.35
-
-    def __init__(self, setup: ScorerSetup) -> None:
-        score = self.score = setup.score
-        self.hedge = Hedge(len(self.HEDGE_FACTORS), score.ttt_chunk_size, self.HEDGE_RATE, math.inf)
-        sources: list[Any] = [(ngram_keys, (score.token_order - 1,), score.token_threshold, score.token_boost)]
-        if score.within_boost or score.word_boost:
-            texts = [re.sub("[\ue001-\ue004]", "", s.decode(errors="surrogateescape").lower()) for s in setup.spellings]
-            letters = rectangle(
-                [[ord(c) if c.isalnum() or c >= "\ud800" else ~ord(c) for c in text] for text in texts], 0
-            )
-            starts_word = np.array([spelling.startswith(b" ") for spelling in setup.spellings])
-            sources.append((word_keys, (0, letters, starts_word), score.within_tau, score.within_boost))
-            sources.append((word_keys, (score.word_order - 2, letters, starts_word), score.word_tau, score.word_boost))
-        self.sources = [(Counts(setup.capacity), *source) for source in sources if source[-1]]
-
-    def look_up(self, block: Block) -> Facts:
-        def offer(source: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
-            counts, keys, arguments, threshold, boost = source
-            known = counts.walk(keys(block.tokens, block.begin, *arguments), block)[0]
-            at = np.flatnonzero(known["seen"])
-            share = known["top_count"][at] / known["seen"][at]
-            at, share = at[share >= threshold], share[share >= threshold]
-            return at, known["top"][at], share * boost - np.log1p(share * math.expm1(boost)), boost
-
-        size, offers = len(block.targets), list(in_threads(offer, self.sources, block.threads))
-        hints, boosts, best = np.zeros(size, np.uint16), np.zeros(size), np.full(size, -np.inf)
-        for at, tokens, worth, boost in offers:
-            better = worth > best[at]
-            hints[at[better]], boosts[at[better]], best[at[better]] = tokens[better], boost, worth[better]
-        backers = np.zeros(size, np.int8)
-        for at, tokens, _, _ in offers:
-            backers[at] += tokens == hints[at]
-        return {"queries": hints[:, None], "boosts": boosts + self.score.agree_add_boost * (backers > 1)}
-
-    def replay(self, block: Block, facts: Facts, observed: Tensor, own: np.ndarray) -> dict[str, np.ndarray]:
-        at, gains = np.flatnonzero(facts["boosts"]), np.zeros((*own.shape, len(self.HEDGE_FACTORS)))
-        boosts = facts["boosts"][at, None, None] * self.HEDGE_FACTORS
-        log_normalizer = np.log1p(np.exp(as_doubles(observed)[at, None]) * np.expm1(boosts))
-        gains[at] = (block.targets[at] == facts["queries"][at])[..., None] * boosts - log_normalizer
-        return {"tilt": gains[..., 2], "hedge": self.hedge.mix(gains, block, block.in_document())}
-
-
-class Cache(Scorer):
-    """Mixes in the followers of the longest context that has been seen twice."""
-
-    asks_model = False
-
-    def __init__(self, setup: ScorerSetup) -> None:
-        score = self.score = setup.score
-        self.lengths = range(score.ngram_min_order - 1, score.ngram_order)
-        self.counts = {length: Counts(setup.capacity) for length in self.lengths}
-        self.hedge = Hedge(2, period=64, rate=score.hedge_beta / 64, lag=20)
-        self.scales, self.guard = Hedge(len(LEARNT_SCALES), buckets=len(self.lengths)), Hedge(2)
-
-    def look_up(self, block: Block) -> Facts:
-        def shares_after(length: int) -> tuple[np.ndarray, np.ndarray]:
-            known, counts = self.counts[length].walk(ngram_keys(block.tokens, block.begin, length), block)
-            twice = known["seen"] >= 2
-            return twice, counts[twice] / known["seen"][twice, None]
-
-        depths, shares = np.full(len(block.targets), -1, np.int8), np.zeros(block.targets.shape)
-        # At full size a table takes 5 GB while it is walked, so only a few are at once.
-        for depth, (twice, share) in enumerate(in_threads(shares_after, self.lengths, min(3, block.threads))):
-            depths[twice], shares[twice] = depth, share
-        return {"depths": depths, "shares": shares}
-
-    def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
-        return -(log_probs.exp() * log_probs).sum(1, keepdim=True)  # the entropy
-
-    def replay(self, block: Block, facts: Facts, observed: Tensor, own: np.ndarray) -> dict[str, np.ndarray]:
-        score, depths = self.score, facts["depths"][:, None]
-        doubt = 1 / (1 + np.exp(-2 * (as_doubles(observed) - 3 + 0.25 * depths)))
-        alpha = score.ngram_ent_base + score.ngram_ent_range * doubt if score.ngram_entropy else score.ngram_alpha
-        excess = (depths >= 0) * alpha * (facts["shares"] * np.exp(-own) - 1)  # p' / p - 1
-        if score.ngram_learnt_weight:
-            gains = self.scales.mix(np.log1p(excess[..., None] * LEARNT_SCALES), block, buckets=depths[:, 0].clip(0))
-        else:
-            gains = np.log1p(excess)
-        if score.hedge_enabled:
-            gains = self.hedge.against_model(gains, block)
-        return {"cache": self.guard.against_model(gains, block) if score.ngram_learnt_weight else gains}
-
-
-class TokenTrie(NamedTuple):
-    """The vocabulary as a trie of bytes. Only its forks, the nodes with several children, leave PPM a choice."""
-
-    spellings: np.ndarray  # [V, longest], then -1
-    edges: np.ndarray  # [V, longest]: the edge that a byte takes out of a fork, or -1
-    edge_bytes: np.ndarray  # [edges]; those of one fork are neighbours
-    edge_forks: np.ndarray  # [edges]
-    fork_starts: np.ndarray  # [forks + 1]: each fork's first edge
-
-    @staticmethod
-    def build(spellings: Sequence[bytes]) -> TokenTrie:
-        children: dict[bytes, set[int]] = {}
-        for spelling in spellings:
-            for depth, byte in enumerate(spelling):
-                children.setdefault(spelling[:depth], set()).add(byte)
-        forks = [[(node, byte) for byte in sorted(after)] for node, after in children.items() if len(after) > 1]
-        edges = {edge: number for number, edge in enumerate(itertools.chain(*forks))}
-        paths = [[edges.get((s[:depth], byte), -1) for depth, byte in enumerate(s)] for s in spellings]
-        sizes = [len(fork) for fork in forks]
-        by_edge = np.array([byte for _, byte in edges], np.int32), np.repeat(np.arange(len(forks)), sizes)
-        return TokenTrie(rectangle(spellings, -1), rectangle(paths, -1), *by_edge, np.cumsum([0, *sizes]))
-
-
-# PPM's contexts are a tree in one int32 array. Row 0 is the empty context, and a row's children are neighbours.
-# Orders 0 and 1 have a hundred children or more, so their counts and places are also kept in full rows of 256.
-# These loops allocate nothing, so they can do without numba's reference counting (_nrt), which doubles their time.
-SYMBOL, COUNT, FIRST_CHILD, CHILDREN = range(4)
-
-
-@native(fastmath=True, error_model="numpy", _nrt=False)
-def ppm_predict(state: tuple, contexts: np.ndarray, wanted: np.ndarray, enough: float, chances: np.ndarray) -> None:
-    """Fill chances [256] by method D with exclusion. `contexts` has each order's row, or -1 if it is new.
-
-    It stops early once the wanted bytes have their chances and the others have less than `enough` between them.
-    """
-    (tree, full, _), escape, offered = state, 1.0, 0
-    for order in range(len(contexts)):  # touched together, the rows come from memory side by side
-        chances[order] = tree[tree[max(contexts[order], 0), FIRST_CHILD], COUNT]
-    chances.fill(0)
-    for order in range(len(contexts) - 1, -1, -1):
-        row, total = contexts[order], 0.0
-        if row < 0 or tree[row, CHILDREN] == offered:  # a longer context's symbols are all among a shorter one's
-            continue
-        first, size = np.uint64(tree[row, FIRST_CHILD]), np.uint64(tree[row, CHILDREN])
-        if order < 2:
-            short = tree[row, SYMBOL] if order else 256
-            for byte in range(256):
-                total += full[short, byte] * (chances[byte] == 0)
-            for byte in range(256):
-                chances[byte] += max(2 * full[short, byte] - 1, 0.0) * (chances[byte] == 0) * (escape / (2 * total))
-        else:
-            for child in range(first, first + size):
-                total += tree[child, COUNT] * (chances[np.uint8(tree[child, SYMBOL])] == 0)
-            for child in range(first, first + size):
-                symbol = np.uint8(tree[child, SYMBOL])
-                chances[symbol] += (2 * tree[child, COUNT] - 1) * (chances[symbol] == 0) * (escape / (2 * total))
-        escape, offered = escape * (tree[row, CHILDREN] - offered) / (2 * total), tree[row, CHILDREN]
-        known = 0
-        while known < len(wanted) and chances[wanted[known]]:
-            known += 1
-        if known == len(wanted) and escape < enough:
-            return
-    for byte in range(256):
-        chances[byte] += (chances[byte] == 0) * (escape / max(256 - offered, 1))
-
-
-@native(_nrt=False)
-def ppm_follow(state: tuple, contexts: np.ndarray, byte: int, count: bool) -> None:
-    """Move the contexts on by one byte, counting it if asked to. Row 0's unused count holds the last row in use."""
-    tree, full, places = state
-    for order in range(len(contexts) - 1, -1, -1):  # longest first, since a row may move when its parent grows
-        row, child = contexts[order], -1
-        if row >= 0 and (count or order + 1 < len(contexts)):
-            first, size = tree[row, FIRST_CHILD], tree[row, CHILDREN]
-            short = tree[row, SYMBOL] if order else 256
-            child = first + (places[short, byte] if order < 2 else 0)
-            while child < first + size and tree[child, SYMBOL] != byte:
-                child += 1
-            if child == first + size and not count:
-                child = -1
-            elif child == first + size:
-                if size & (size - 1) == 0:  # full, since room doubles
-                    free = tree[0, COUNT] + 1
-                    for moved in range(4 * size):
-                        tree[free + moved // 4, moved % 4] = tree[first + moved // 4, moved % 4]
-                    tree[row, FIRST_CHILD], child, tree[0, COUNT] = free, free + size, free + max(0, 2 * size - 1)
-                tree[row, CHILDREN], tree[child, SYMBOL] = size + 1, byte
-            if count:
-                tree[child, COUNT] += 1
-                if order < 2:
-                    full[short, byte], places[short, byte] = full[short, byte] + 1, child - tree[row, FIRST_CHILD]
-        if order + 1 < len(contexts):
-            contexts[order + 1] = child
-
-
-@native(fastmath=True, error_model="numpy", _nrt=False)
-def walk_ppm(state: tuple, scratch: tuple, trie: tuple, targets: np.ndarray, rule: tuple, found: tuple) -> None:
-    """At each fork on a target's path, PPM's share for the edge taken, and its confidence. Then count the target."""
-    (advance, threshold), (shares, confident, alone) = rule, found
-    spellings, edges, edge_bytes, edge_forks, fork_starts = trie
-    contexts, ahead, chances, edge_chances, known_at, fork_totals, fork_tops = scratch
-    for i, a in np.ndindex(targets.shape):
-        token, passed = targets[i, a], 0
-        for order in range(len(contexts)):
-            ahead[order] = contexts[order]
-        for depth in range(spellings.shape[1]):
-            byte, edge = spellings[token, depth], edges[token, depth]
-            if byte < 0:
-                break
-            if depth:
-                ppm_follow(state, ahead, spellings[token, depth - 1], False)
-            fork = edge_forks[edge]
-            fresh = edge >= 0 and known_at[fork] != i  # alternatives share their forks
-            if fresh or advance:
-                siblings = edge_bytes[fork_starts[fork] : fork_starts[fork + 1]]
-                ppm_predict(state, ahead, siblings if fresh else spellings[token, depth:][:1], threshold, chances)
-                alone[i] -= math.log(chances[byte])
-            if fresh:
-                total, top = 0.0, 0
-                for other in range(256):
-                    top = max(top, int(np.float32(chances[other]).view(np.int32)))  # as integers, the maximum is SIMD
-                for sibling in range(np.uint64(fork_starts[fork]), np.uint64(fork_starts[fork + 1])):
-                    edge_chances[sibling] = chances[np.uint8(edge_bytes[sibling])]
-                    total += edge_chances[sibling]
-                known_at[fork], fork_totals[fork], fork_tops[fork] = i, total, np.int32(top).view(np.float32)
-            if edge >= 0:
-                shares[i, a, passed] = edge_chances[edge] / fork_totals[fork]
-                confident[i, a, passed], passed = fork_tops[fork] >= np.float32(threshold), passed + 1
-        for depth in range(spellings.shape[1] * advance):
-            if spellings[token, depth] >= 0:
-                ppm_follow(state, contexts, spellings[token, depth], True)
-
-
-@native(error_model="numpy")
-def mix_along_paths(ours: np.ndarray, models: np.ndarray, weights: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """p' / p [n, A, scales], from each fork's two shares and PPM's weight there, [n, A, forks]."""
-    ratios = np.ones((len(ours), ours.shape[1], len(scales)))
-    for i, a, fork in np.ndindex(ours.shape):
-        if ours[i, a, fork]:
-            ratio = np.float64(ours[i, a, fork]) / models[i, a, fork]
-            for k in range(len(scales)):
-                ratios[i, a, k] *= 1 - scales[k] * weights[i, a, fork] + scales[k] * weights[i, a, fork] * ratio
-    return ratios
-
-
-class PPM(Scorer):
-    """At each fork of the token trie, mixes the model's choice of the next byte with PPM-D's."""
-
-    asks_model = False
-
-    def __init__(self, setup: ScorerSetup) -> None:
-        self.score, self.trie = setup.score, TokenTrie.build(setup.spellings)
-        self.tree, self.full = np.zeros((1, 4), np.int32), (np.zeros((257, 256)), np.zeros((257, 256), np.uint8))
-        self.contexts = np.array([0] + [-1] * self.score.ppm_order)
-        self.scales, self.alone_nats = Hedge(len(LEARNT_SCALES)), 0.0
-        edges, self.limit = self.trie.edges, self.score.ppm_subset_tokens or setup.capacity
-        paths = rectangle([path[path >= 0] for path in edges], -1)  # [V, most forks]
-        under_edge = np.nonzero(edges >= 0)[0][np.argsort(edges[edges >= 0], kind="stable")]
-        edge_starts = np.append(0, np.bincount(edges[edges >= 0]).cumsum()[:-1])
-        arrays = paths, under_edge, edge_starts, self.trie.edge_forks, self.trie.fork_starts[:-1]
-        self.paths, *self.sums = (torch.from_numpy(array).long().to(setup.device) for array in arrays)
-
-    def look_up(self, block: Block) -> Facts:
-        shape = (*block.targets.shape, self.paths.size(1))
-        found = np.zeros(shape, np.float32), np.zeros(shape, bool), np.zeros(len(block.targets))
-        stop = min(len(block.targets), self.limit - block.begin)
-        for at in range(0, stop, 256):
-            part = slice(at, min(at + 256, stop))
-            used = int(self.tree[0, COUNT]) + 1
-            if (room := used + 256 * self.trie.spellings.shape[1] * len(self.contexts) * 256) > len(self.tree):
-                self.tree, old = np.zeros((2 * room, 4), np.int32), self.tree
-                self.tree[:used] = old[:used]
-            state, rule = (self.tree, *self.full), (block.advance, self.score.ppm_conf_threshold)
-            by_fork = np.full((3, len(self.trie.fork_starts)), -1.0)
-            scratch = self.contexts, self.contexts.copy(), np.empty(256), np.empty(len(self.trie.edge_bytes)), *by_fork
-            walk_ppm(state, scratch, (*self.trie,), block.targets[part], rule, tuple(x[part] for x in found))
-        self.alone_nats += block.advance * found[2].sum()
-        return {"shares": found[0], "confident": found[1]}
-
-    def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
-        """The model's own share for each edge on the targets' paths. Masses are sums, so that none cancels to 0."""
-        under_edge, edge_starts, edge_forks, fork_starts = self.sums
-        every_edge, shares = torch.arange(len(edge_forks), device=targets.device), []
-        for rows, paths in zip(log_probs.split(4096), self.paths[targets].flatten(1).split(4096), strict=True):
-            masses = F.embedding_bag(under_edge, rows.T.contiguous().exp().clamp_min(1e-35), edge_starts, mode="sum")
-            totals, edges = F.embedding_bag(every_edge, masses, fork_starts, mode="sum"), paths.clamp_min(0)
-            shares.append(masses.T.gather(1, edges) / totals.T.gather(1, edge_forks[edges]))
-        return torch.cat(shares)
-
-    def replay(self, block: Block, facts: Facts, observed: Tensor, own: np.ndarray) -> dict[str, np.ndarray]:
-        score, shares = self.score, facts["shares"]
-        weights = np.where(facts["confident"], 1 - score.ppm_lambda_lo, 1 - score.ppm_lambda_hi)
-        scales = LEARNT_SCALES if score.ppm_learnt_weight else np.ones(1)
-        gains = np.log(mix_along_paths(shares, as_doubles(observed).reshape(shares.shape), weights, scales))
-        return {"ppm": self.scales.mix(gains, block) if score.ppm_learnt_weight else gains[..., 0]}
-
-
-@native()
-def trailing_means(values: np.ndarray, means: np.ndarray, rates: np.ndarray) -> np.ndarray:
-    """[n, rates, columns]: moving averages of the rows before each row. `means` moves on in place."""
-    before = np.empty((len(values), *means.shape), np.float32)
-    for i in range(len(values)):
-        for r in range(len(rates)):
-            for c in range(values.shape[1]):
-                before[i, r, c] = means[r, c]
-                means[r, c] += rates[r] * (values[i, c] - means[r, c])
-    return before
-
-
-class Evidence(NamedTuple):
-    """What the mixer knows of n positions before their targets, for K choices and C contexts."""
-
-    ids: Tensor  # [n, 1 + K]: the last token, then the choices
-    model: Tensor  # [n, K + 2]: ln p of each choice and of the rest, then the entropy
-    in_document: Tensor  # [n]
-    lately: Tensor  # [n, rates, 2 + C]: moving averages of the model's surprise and of each context's hits
-    facts: Tensor  # [n, 5, C]: seen, distinct, top_count, run, age
-    counts: Tensor  # [n, K, C]: how often each choice had followed
-
-    @property
-    def left(self) -> Tensor:
-        """[n, C]: how often a token of the rest had followed."""
-        return self.facts[:, 0] - self.counts.sum(1, dtype=torch.int32)
-
-    def excess(self) -> Tensor:
-        """[n, K, C]: by how many nats a choice's count exceeds what the model expects."""
-        return self.counts.log1p() - (self.model[:, :-2, None].exp() * self.facts[:, :1]).log1p()
-
-    def features(self) -> tuple[Tensor, Tensor]:
-        """Of each position [n, 8C + 4 + lately] and each choice [n, K, 2C + 2], all of a size near 1."""
-        (seen, distinct, top, run, age), left = self.facts.float().unbind(1), self.left.float()
-        log_p, log_rest, entropy = self.model[:, :-2, None].clamp_min(-20), self.model[:, -2:-1], self.model[:, -1:]
-        position = [seen.sign(), 0.3 * seen.log1p(), 0.5 * run.log1p(), seen.sign() * (1.5 - age.log1p() / 10)]
-        position += [count / (seen + 0.5) for count in (left, distinct, top)]
-        position += [left.log1p() - (log_rest.exp() * seen).log1p(), self.lately.flatten(1)]
-        position += [entropy / 2, log_rest / 2, log_p[:, 0], self.in_document[:, None].log1p() / 2]
-        choices = [0.4 * self.counts.log1p(), self.excess(), log_p / 2, 2 * log_p.exp()]
-        return torch.cat(position, 1), torch.cat(choices, 2)
-
-
-class MixerNetwork(nn.Module):
-    """Shifts the logits of the mixer's parts. It learns in batches that depend on the position in the stream alone."""
-
-    WIDE, NARROW, TOKEN_ROWS, RATE, BETAS = 64, 32, 8192, 0.012, (0.5, 0.999)
-    FIRST_BATCH, LAST_BATCH, GROWTH = 256, 32768, 384  # in between, a batch is 1 / GROWTH of the positions before it
-
-    def __init__(self, contexts: int, memories: int, device: torch.device) -> None:
-        super().__init__()
-        wide, narrow, sizes = self.WIDE, self.NARROW, (8 * contexts + 4 + memories, 2 * contexts + 2)
-        self.position, self.choice = nn.Linear(sizes[0], wide), nn.Linear(sizes[1], narrow)
-        self.spread, self.pool = nn.Linear(wide, narrow), nn.Linear(wide + narrow, wide)
-        self.boost, self.gates = nn.Linear(narrow, 1), nn.Linear(wide, 1 + contexts)
-        self.last, self.guess, self.token = (nn.Embedding(self.TOKEN_ROWS, size) for size in (wide, wide, narrow))
-        for parameter in self.parameters():
-            nn.init.zeros_(parameter)
-        generator = torch.Generator().manual_seed(0)
-        for layer in (self.position, self.choice, self.spread, self.pool):
-            nn.init.normal_(layer.weight, std=layer.in_features**-0.5, generator=generator)
-        self.optimizer = torch.optim.Adam(self.to(device).parameters(), betas=self.BETAS, fused=True)
-        self.centres, self.sums = ([torch.zeros(size, device=device) for size in sizes] for _ in range(2))
-        self.steps, self.learnt, self.batch, self.due = 0, 0, self.FIRST_BATCH, self.FIRST_BATCH
-
-    def forward(self, evidence: Evidence) -> Tensor:
-        """[n, K + 1 + C]"""
-        (position, choices), rows = evidence.features(), evidence.ids % self.TOKEN_ROWS
-        if torch.is_grad_enabled():  # features are centred on the means of earlier batches
-            self.sums[0] += position.sum(0)
-            self.sums[1] += choices.sum(0).mean(0)
-        state = F.silu(self.position(position - self.centres[0]) + self.last(rows[:, 0]) + self.guess(rows[:, 1]))
-        each = F.silu(self.choice(choices - self.centres[1]) + self.token(rows[:, 1:]) + self.spread(state)[:, None])
-        state = state + F.silu(self.pool(torch.cat([state, each.mean(1)], 1)))
-        shifts = torch.cat([self.boost(each)[..., 0], 2 * self.gates(state)], 1)
-        return shifts.nan_to_num().clamp(-30, 30)  # whatever the weights have become, p' is a distribution
-
-    def learn(self, gains: Tensor) -> None:
-        """From at most the `due` positions that complete the batch."""
-        (-gains.sum() / self.batch).backward()
-        self.learnt, self.due = self.learnt + len(gains), self.due - len(gains)
-        if not self.due:
-            self.optimizer.param_groups[0]["lr"] = self.RATE * (1 + self.steps / 20) ** -0.5
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-            self.steps += 1
-            for centre, total in zip(self.centres, self.sums, strict=True):
-                centre.lerp_(total / self.batch, max(0.02, 1 / self.steps))
-                total.zero_()
-            self.batch = self.due = min(max(self.FIRST_BATCH, self.learnt // self.GROWTH), self.LAST_BATCH)
-
-
-class Mixer(Scorer):
-    """p' is a softmax over parts that are each a distribution: each of the model's K likeliest tokens (its choices),
-    the model on the other tokens (the rest), and each context's counts of the rest.
-    """
-
-    # A context is the last so many tokens; or the model's first choice; or none, counting only the surprising targets.
-    IN_DOCUMENT = ("tokens", 0), ("tokens", 1), ("tokens", 2), ("tokens", 4), ("guess", 1), ("surprises", 0)
-    IN_STREAM = *(("tokens", length) for length in (0, 1, 2, 3, 5, 12)), ("guess", 1)
-    CHOICES, SURPRISE_NATS, GATE, SCALES, MEMORY_RATES = 8, 8.0, -5.0, np.array([0, 0.3, 1]), np.array([1, 0.1, 0.01])
-    UNLEARNT = (0, 0.12, 0.28, 0.63, 0.05, -0.09), (-2.1, 0.5, 1, 2.6, 0.1, -0.5)  # document scope's boosts and gates
-
-    def __init__(self, setup: ScorerSetup) -> None:
-        stream = setup.score.ngram_scope == "stream"
-        self.contexts: list[tuple[str, int, Counts | None]] = [(*context, None) for context in self.IN_DOCUMENT]
-        self.contexts += [(*context, Counts(setup.capacity)) for context in self.IN_STREAM if stream]
-        self.guesses, self.surprises = np.zeros(setup.capacity, np.uint16), np.zeros(setup.capacity, np.int32)
-        self.memory, self.hedge = np.zeros((len(self.MEMORY_RATES), 2 + len(self.contexts))), Hedge(len(self.SCALES))
-        self.network = MixerNetwork(len(self.contexts), self.memory.size, setup.device) if stream else None
-
-    def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
-        """The choices, and then Evidence.model."""
-        (best, choices), probs = log_probs.topk(self.CHOICES), log_probs.exp()
-        entropy = -(probs * log_probs).sum(1, keepdim=True)
-        rest = probs.scatter_(1, choices, 0).sum(1, keepdim=True).clamp_min(1e-37)  # 1 - sum would cancel
-        return torch.cat([choices, best, rest.log(), entropy], 1)
-
-    def consult(self, context: tuple[str, int, Counts | None], block: Block) -> np.ndarray:
-        """[n, 5 + alternatives]: Evidence.facts of one context, and how often each alternative had followed it."""
-        kind, length, table = context
-        past = 0 if table else int(block.in_document()[0])
-        tokens, start, end = block.tokens, block.begin - past, len(block.tokens)
-        keys = ngram_keys(self.guesses[:end] if kind == "guess" else tokens, start, length) | np.uint64(1)
-        followers = np.append(tokens[start + 1 :], block.targets[-1, 0])
-        taught = self.surprises[start:end] if kind == "surprises" else followers
-        if not table:  # a small new one, which first catches up with the open document
-            tokens, table = tokens[start:], Counts(end - start)
-            keys += np.cumsum(tokens == BOS, dtype=np.uint64) * HASH_MULTIPLIER
-            keys[distances_from_bos(tokens, 0) < length] = 0
-            table.walk(keys[:past], Block(tokens[:past], taught[:past, None]))
-        asked = Block(tokens, np.column_stack([taught[past:], block.targets]), block.advance)
-        known, counts = table.walk(keys[past:], asked)
-        age = np.arange(asked.begin, len(tokens), dtype=np.int32) - known["last_at"]
-        return np.column_stack([known["seen"], known["distinct"], known["top_count"], known["run"], age, counts[:, 1:]])
-
-    def read_tables(self, block: Block, observed: Tensor, own: np.ndarray) -> tuple[Evidence, Tensor]:
-        """Also the targets' counts [n, A, C]. The tables wait until now, since they are asked about the choices."""
-        k, here = self.CHOICES, slice(block.begin, len(block.tokens))
-        choices, entropy = observed[:, :k].int().cpu().numpy(), as_doubles(observed[:, -1])
-        asked = block._replace(targets=np.concatenate([block.targets, choices], 1, dtype=np.int32))
-        self.guesses[here] = choices[:, 0]
-        self.surprises[here] = np.where(own[:, 0] < -self.SURPRISE_NATS, asked.targets[:, 0], -1)
-        found = list(in_threads(lambda context: self.consult(context, asked), self.contexts, block.threads))
-        outcomes = np.stack([(own[:, 0] + entropy) / 2, own[:, 0] / 3, *(rows[:, 5] > 0 for rows in found)])
-        lately = trailing_means(outcomes.T, self.memory if block.advance else self.memory.copy(), self.MEMORY_RATES)
-        arrays = np.column_stack([block.tokens[here], choices]), block.in_document(), lately, *found
-        ids, in_document, recent, *each = (torch.from_numpy(array).to(observed.device) for array in arrays)
-        facts, targets, counts = torch.stack(each, 2).split([5, own.shape[1], k], 1)
-        return Evidence(ids, observed[:, k:].float(), in_document, recent, facts, counts), targets
-
-    def gains(self, evidence: Evidence, targets: Tensor, counts: Tensor, own: Tensor) -> Tensor:
-        log_rest, left = evidence.model[:, -2:-1], evidence.left
-        if self.network:
-            shifts = self.network(evidence)
-        else:
-            boosts, gates = own.new_tensor(self.UNLEARNT)
-            shifts = torch.cat([evidence.excess() @ boosts, F.pad(gates, (1, 0)).expand(len(own), -1)], 1)
-        priors = torch.cat([evidence.model[:, :-1], self.GATE + (left / (evidence.facts[:, 0] + 0.5)).log()], 1)
-        weights = (priors + shifts).double().softmax(1)[:, None].split([self.CHOICES, 1, len(self.contexts)], 2)
-        # Only now the targets [n, A], which pick a probability from each part.
-        chosen = targets[..., None] == evidence.ids[:, None, 1:]
-        of_model = weights[1][..., 0] * (own.double() - log_rest).exp()
-        of_counts = (weights[2] / left.clamp_min(1)[:, None] * counts).sum(2)
-        return torch.where(chosen.any(2), (weights[0] * chosen).sum(2), of_model + of_counts).log() - own
-
-    def replay(self, block: Block, facts: Facts, observed: Tensor, own: np.ndarray) -> dict[str, np.ndarray]:
-        (evidence, counts), network = self.read_tables(block, observed, own), self.network
-        targets, log_p = counts.new_tensor(block.targets.astype(np.int32)), evidence.model.new_tensor(own)
-        rows, parts = slice(0, 0), []
-        while rows.stop < len(own):  # a piece ends where its batch does, however the stream was cut into blocks
-            rows = slice(rows.stop, rows.stop + (network.due if network else len(own)))
-            with torch.set_grad_enabled(block.advance):
-                gains = self.gains(Evidence(*(x[rows] for x in evidence)), targets[rows], counts[rows], log_p[rows])
-                parts.append(gains.detach() * (not network or network.steps > 0))  # untaught, it is the model
-                if network and block.advance:
-                    network.learn(gains)
-        diluted = np.log1p(np.expm1(as_doubles(torch.cat(parts)).clip(-30))[..., None] * self.SCALES)
-        return {"mixer": self.hedge.mix(diluted, block, None if network else block.in_document())}
-
-
-# ======================================================================================================================
-# 11. Evaluation
-# ======================================================================================================================
-
-PHASE_STEP_TOKENS, PHASE_LR, PHASE_MOMENTUM = 32768, 0.001, 0.9
-STRETCH_SHARE = 0.15  # of the documents that remain
-PASSED_BACK_BATCHES = 8
-# Token passes in a batch. In one, the contest's 32 longest documents would hold up the replay for half the evaluation.
-MOST_BATCH_PASSES = 1 << 25
-
-
-class Chunk(NamedTuple):
-    """One step through a document: read its inputs first to end, and score its targets begin to end."""
-
-    first: int
-    begin: int
-    end: int
-
-
-class Step(NamedTuple):
-    """One chunk of a batch."""
-
-    chunk: Chunk
-    live: int  # the first so many documents are run
-    learners: int  # the first so many go on, and so learn from the chunk
-
-
-def adapter_step(weights: Tensor, squares: Tensor, grad: Tensor, rule: Tensor) -> None:
-    """AdamW without momentum. `rule` holds numbers that change from step to step, so that nothing recompiles."""
-    lr, kept, beta, bias_correction = rule
-    squares.lerp_(grad.float().square(), 1 - beta)
-    weights.mul_(kept).addcdiv_(grad, (squares / bias_correction).sqrt_().add_(1e-10).div_(-lr))
-
-
-class KeyValueCache:
-    """One visit's keys and values [2, B, T, G, E] in one step: those of earlier tokens, and then those of all."""
-
-    def __init__(self, earlier: Tensor | None) -> None:
-        self.earlier = earlier
-        self.latest: Tensor | None = None
-
-    def extend(self, new: Tensor) -> Tensor:
-        pairs = new if self.earlier is None else torch.cat([self.earlier, new], 2)
-        self.latest = pairs.detach()
-        return pairs
-
-
-class Adapters:
-    """LoRA adapters for a batch of documents. A document's are one flat row: every A, then every B."""
-
-    def __init__(self, model: GPT, visits: Sequence[int], settings: Settings, runtime: Runtime, compiled: bool) -> None:
-        shape, score, rank = model.shape, settings.score, settings.score.ttt_lora_rank
-        self.score, self.runtime, self.model, self.visits = score, runtime, model, visits
-        outputs = {
-            "query": shape.model_dim * score.ttt_q_lora,
-            "key": shape.kv_dim * score.ttt_k_lora,
-            "value": shape.kv_dim * score.ttt_v_lora,
-            "attn_out": shape.model_dim * score.ttt_o_lora,
-            "mlp_down": shape.model_dim * score.ttt_mlp_lora,
-        }
-        sites = [(visit, name, size) for visit in range(len(visits)) for name, size in outputs.items() if size]
-        self.sites = [*sites, (len(visits), "embedding", shape.vocab_size)]
-        self.shapes = [(rank, shape.model_dim)] * len(self.sites) + [(size, rank) for _, _, size in self.sites]
-        self.sizes = [rows * columns for rows, columns in self.shapes]
-        self.a_size = sum(self.sizes[: len(self.sites)])
-        self.bound, self.seed = shape.model_dim**-0.5, settings.run.seed
-        self.sequence = torch.zeros(0, device=runtime.device)
-        self.warm_a: Tensor | None = None
-        self.scale = self.sequence.new_full((), score.ttt_lora_alpha / rank)
-        self.step: Any = torch.compile(adapter_step, dynamic=True, fullgraph=True) if compiled else adapter_step
-
-    def start_a(self, document: int) -> Tensor:
-        """Document i starts from the seeded sequence at offset i, whatever its batch, its rank or the device."""
-        if len(self.sequence) < self.a_size + document:
-            values = np.random.default_rng(self.seed).uniform(-self.bound, self.bound, 2 * (self.a_size + document))
-            self.sequence = self.runtime.upload(values.astype(np.float32))
-        return self.sequence[document : document + self.a_size] if self.warm_a is None else self.warm_a
-
-    def reset(self, documents: Sequence[int]) -> None:
-        self.weights = F.pad(torch.stack(list(map(self.start_a, documents))), (0, sum(self.sizes) - self.a_size))
-        self.squares, self.count = torch.zeros_like(self.weights), 0
-        self.frozen = [cast(Layer, layer).matrices(self.model.dtype) for layer in self.model.layers]
-        self.past: list[Any] = []  # by visit, keys and values up to the chunk
-        self.caches: list[KeyValueCache] = []  # by visit, of the chunk that is being scored
-
-    def attach(self, live: int, earlier: int, cached: int) -> list[Taps]:
-        """Taps for each visit and for the head. The cache gives the first `cached` of the `earlier` tokens."""
-        self.attached = self.weights[:live].to(self.model.dtype).detach().requires_grad_()
-        parts = self.attached.split(self.sizes, 1)
-        factors = [part.unflatten(1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
-        adapters: list[dict[str, tuple[Tensor, Tensor]]] = [{} for _ in range(len(self.visits) + 1)]
-        for (visit, name, _), a, b in zip(self.sites, factors, factors[len(self.sites) :], strict=False):
-            adapters[visit][name] = (a, b)
-        self.caches = []
-        taps = []
-        for visit, index in enumerate(self.visits):
-            with_cached = None
-            if self.score.ttt_caches:
-                # Contiguous, since a compiled layer would take other strides for another graph.
-                pairs = self.past[visit][:, :live, -earlier:][:, :, :cached].contiguous() if cached else None
-                self.caches.append(KeyValueCache(pairs))
-                with_cached = self.caches[-1].extend
-            taps.append(Taps(adapters[visit], self.scale, with_cached=with_cached, frozen=self.frozen[index]))
-        return [*taps, Taps(adapters[-1], self.scale)]
-
-    def learn(self, log_probs: Tensor, targets: Tensor) -> None:
-        """One step for each of the first documents, on its own targets [documents, chunk], which have been scored."""
-        score, (n, size) = self.score, targets.shape
-        # A gradient's noise grows as the root of the chunk, so this keeps the second moment and a token's weight level.
-        root = (size / score.ttt_chunk_size) ** 0.5
-        loss = log_probs[:n].gather(-1, targets[..., None]).sum() * (-root / size)
-        self.count += 1
-        self.past = [cache.latest for cache in self.caches]
-        lr, beta = score.ttt_lora_lr * root, score.ttt_beta2
-        rule = np.array([lr, 1 - lr * root * score.ttt_weight_decay, beta, 1 - beta**self.count], np.float32)
-        (grad,) = torch.autograd.grad(loss, self.attached)
-        self.step(*(x[:n].flatten().detach() for x in (self.weights, self.squares, grad)), self.runtime.upload(rule))
-
-
-class Record:
-    """What the scorers keep of each position of a batch, on the device."""
-
-    def __init__(self, tokens: Tensor, scorers: Scorers, queries: Sequence[Tensor], vocab_size: int) -> None:
-        self.tokens, self.scorers, self.queries = tokens, scorers, queries
-        sample = self.observe(tokens.new_zeros(1, vocab_size).float(), tokens.new_zeros(1))
-        self.widths = [observed.size(1) for observed in sample]
-
-    def open_batch(self, positions: Tensor) -> None:
-        """`positions` are the batch's targets, in rising order."""
-        self.positions = positions
-        self.kept = torch.zeros(len(positions) + 1, sum(self.widths), device=positions.device)  # a row for the padding
-        self.times_scored = self.kept.new_zeros(len(positions))
-
-    def observe(self, log_probs: Tensor, at: Tensor) -> list[Tensor]:
-        queries = [ids[at].long() & 0xFFFF for ids in self.queries]
-        return self.scorers.observe(log_probs, self.tokens[at + 1, None], queries)  # the first look at the targets
-
-    def keep(self, log_probs: Tensor, at: Tensor, real: Tensor) -> None:
-        rows = torch.searchsorted(self.positions, at)
-        self.kept.index_copy_(0, rows.where(real, len(self.positions)), torch.cat(self.observe(log_probs, at), 1))
-        self.times_scored.index_add_(0, rows, real.float())
-
-    def close_batch(self) -> Tensor:
-        """On the host, a row for each target: how often it was scored, and then what was kept."""
-        return torch.cat([self.times_scored[:, None], self.kept[:-1]], 1).cpu()
-
-
-def longest_first(documents: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    return documents[np.argsort(-lengths[documents], kind="stable")]
-
-
-class Stretch(NamedTuple):
-    """Consecutive documents, which the scorers can replay once these jobs and all earlier ones are done."""
-
-    documents: range
-    jobs: range
-
-
-class Schedule(NamedTuple):
-    """The model's work in the order in which ranks take it. It does not depend on the number of ranks."""
-
-    batches: list[np.ndarray]  # by job: its documents, longest first
-    stretches: list[Stretch]
-    phases: list[Stretch]  # all ranks meet between two
-
-
-class Replay:
-    """What rank 0 does between its batches: run the scorers over each stretch that the ranks have finished."""
-
-    def __init__(self, split: Split, schedule: Schedule, record: Record, facts: list[Facts], queue: JobQueue) -> None:
-        self.split = split
-        self.batches = schedule.batches
-        self.remaining = list(schedule.stretches)
-        self.record = record
-        self.facts = facts
-        self.queue = queue
-        self.arrived: dict[int, Tensor] = {}  # by document, its rows of Record.close_batch
-        self.nats: dict[str, np.ndarray] = {}  # by scorer, [N]
-        self.replayed = 0  # targets
-        self.seconds = 0.0
-        self.fault = ""  # raised at the end, since the other ranks wait until their results are collected
-
-    def catch_up(self, wait: bool) -> None:
-        while self.remaining and (wait or self.queue.done(self.remaining[0].jobs)):
-            stretch = self.remaining.pop(0)
-            for job in stretch.jobs:
-                self.collect(job)
-            started = time.perf_counter()
-            self.advance(torch.cat([self.arrived.pop(document) for document in stretch.documents]))
-            self.seconds += time.perf_counter() - started
-
-    def collect(self, job: int) -> None:
-        documents = np.sort(self.batches[job])
-        lengths = self.split.lengths[documents].tolist()
-        rows = self.queue.collect(job, (sum(lengths), 1 + sum(self.record.widths)))
-        self.arrived.update(zip(documents.tolist(), rows.split(lengths), strict=True))
-
-    def advance(self, rows: Tensor) -> None:
-        if not (rows[:, 0] == 1).all():
-            self.fault = "Some targets were not scored exactly once. This is a fault in train_gpt.py."
-        elif not rows.sum().isfinite():
-            self.fault = "Some scores are not finite. If TTT is on, lower TTT_LORA_LR."
-        if self.fault:
-            return
-        here = slice(self.replayed, self.replayed + len(rows))
-        block = Block(self.split.tokens[: here.stop], self.split.tokens[1:, None][here])
-        facts = [{name: fact[here] for name, fact in known.items()} for known in self.facts]
-        observed = rows.to(self.record.tokens.device)[:, 1:].split(self.record.widths, 1)
-        for name, losses in self.record.scorers.replay(block, facts, observed).items():
-            if name not in self.nats:
-                self.nats[name] = np.empty(len(self.split.target_bytes))
-            self.nats[name][here] = losses[:, 0]
-        self.replayed = here.stop
-
-
-class Evaluator:
-    """The one scoring loop: documents side by side, a chunk at a time, each chunk scored before it is learnt from."""
-
-    def __init__(self, model: GPT, looped: bool, settings: Settings, runtime: Runtime, spellings: Sequence[bytes]):
-        score = self.score = settings.score
-        self.visits, self.runtime, self.spellings = model.shape.visits(looped), runtime, spellings
-        self.window = score.ttt_eval_seq_len if score.ttt_enabled else score.eval_seq_len
-        self.recompute = score.ttt_recompute if score.ttt_caches else self.window
-        self.compiled = score.ttt_enabled and runtime.flash and runtime.compiles(repays_on_cpu=False)
-        # One graph for each kind of layer, at any batch and window.
-        self.compiled_layer = torch.compile(Layer.forward, dynamic=True, fullgraph=True) if self.compiled else None
-        self.memory = min(gather(runtime.memory))  # all ranks must form the same batches
-        phases, prefix = score.phased_ttt_num_phases, score.phased_ttt_prefix_docs * score.ttt_enabled
-        self.phase_ends = sorted({prefix * phase // phases for phase in range(1, phases + 1)} - {0})  # in documents
-        self.model = copy.deepcopy(model) if self.phase_ends else model
-        self.adapters = None
-        if score.ttt_enabled:
-            self.adapters = Adapters(self.model, self.visits, settings, runtime, self.compiled)
-
-    def chunk_size(self, position: int) -> int:
-        """By the position alone, since where a document ends is in the future."""
-        score = self.score
-        if not score.ttt_enabled:
-            return score.eval_stride if position and score.eval_stride else self.window
-        grown = min(int(score.ttt_chunk_growth * position), score.ttt_max_chunk, self.window)
-        return max(score.ttt_chunk_size, grown - grown % 8)
-
-    def chunks(self) -> Iterator[Chunk]:
-        end = 0
-        while True:
-            begin, end = end, end + self.chunk_size(end)
-            yield Chunk(max(0, end - self.window), begin, end)
-
-    def work(self, lengths: np.ndarray) -> np.ndarray:
-        """How many tokens the model reads to score documents of these lengths."""
-        longest = lengths.max()
-        first, begin, end = np.array(list(itertools.takewhile(lambda chunk: chunk.begin < longest, self.chunks()))).T
-        last = np.searchsorted(begin, lengths) - 1
-        return (end - np.maximum(first, begin - self.recompute)).cumsum()[last] - (end[last] - lengths)
-
-    def batches(self, lengths: np.ndarray, documents: np.ndarray) -> list[np.ndarray]:
-        """Documents of similar length together, longest first, as many as fit in memory."""
-        token_bytes = activation_bytes(self.model.shape, self.model.dtype, self.compiled)
-        adapter_bytes = 24 * sum(self.adapters.sizes) if self.adapters else 0  # weights, moment, gradient, temporaries
-        order, batches = longest_first(documents, lengths), []
-        while len(order):
-            window = min(self.window, lengths[order[0]])
-            run = min(window, self.recompute + self.chunk_size(lengths[order[0]]))
-            document_bytes = (run + (window - run) / 4) * token_bytes + adapter_bytes  # cached tokens are light
-            fitting = int(self.memory / document_bytes)
-            candidates = order[: max(1, min(fitting, self.score.ttt_batch_size))]
-            quick = np.searchsorted(self.work(lengths[candidates]).cumsum(), MOST_BATCH_PASSES, "right")
-            batch, order = np.split(order, [max(1, int(quick))])
-            batches.append(batch)
-        return batches
-
-    def stretches(self, lengths: np.ndarray, begin: int, end: int) -> list[tuple[range, np.ndarray]]:
-        """Documents `begin` to `end` in stretches, each with the documents that the model scores in its turn.
-
-        Stretches shrink, so that each one's replay hides behind the later ones and little is left at the end. Each
-        passes its longest documents back to the one before it, where they have the time that their many steps take.
-        """
-        batch_size = self.score.ttt_batch_size
-        bounds = [begin]
-        overlaps = end == len(lengths) and self.score.scorers != ("control",)  # an earlier phase hides behind the next
-        while overlaps and end - bounds[-1] >= 2 * batch_size:
-            bounds.append(bounds[-1] + max(batch_size, int(STRETCH_SHARE * (end - bounds[-1]))))
-        stretches = []
-        passed_back = np.zeros(0, np.int64)
-        for first, stop in reversed(list(itertools.pairwise([*bounds, end]))):
-            pool = longest_first(np.concatenate([np.arange(first, stop), passed_back]), lengths)
-            count = 0 if first == begin else min(PASSED_BACK_BATCHES * batch_size, len(pool) // 2)
-            passed_back = pool[:count]
-            stretches.append((range(first, stop), pool[count:]))
-        return stretches[::-1]
-
-    def schedule(self, lengths: np.ndarray) -> Schedule:
-        schedule = Schedule([], [], [])
-        count = len(lengths)
-        for begin, end in itertools.pairwise([0, *(end for end in self.phase_ends if end < count), count]):
-            phase_start = len(schedule.batches)
-            for documents, scored in self.stretches(lengths, begin, end):
-                first_job = len(schedule.batches)
-                schedule.batches.extend(self.batches(lengths, scored))
-                schedule.stretches.append(Stretch(documents, range(first_job, len(schedule.batches))))
-            schedule.phases.append(Stretch(range(begin, end), range(phase_start, len(schedule.batches))))
-        return schedule
-
-    def run_layer(self, layer: Layer, x: Tensor, lane: Any, shared: Shared, taps: Taps) -> tuple[Tensor, Tensor | None]:
-        """A few graphs serve all of TTT: sizes of 1, which would each need more, run uncompiled."""
-        if self.compiled_layer and torch.is_grad_enabled() and 1 not in (*x.shape, shared.layout.cached):
-            return self.compiled_layer(layer, x if x.requires_grad else x.detach().requires_grad_(), lane, shared, taps)
-        return layer.forward(x, lane, shared, taps)
-
-    def predict(self, ids: Tensor, scored: int) -> Tensor:
-        """ln p [B, scored, V] after each of the last inputs of ids [B, T]. It changes nothing."""
-        earlier, taps = ids.size(1) - scored, [NO_TAPS] * (len(self.visits) + 1)
-        layout = Layout(torch.arange(ids.size(1), device=ids.device)[None], cached=max(0, earlier - self.recompute))
-        if self.adapters:
-            taps = self.adapters.attach(len(ids), earlier, layout.cached)
-        state = self.model(ids, layout, self.visits, taps, self.run_layer)
-        return self.model.logits(state[:, -scored:], taps[-1]).log_softmax(-1)
-
-    def steps(self, lengths: np.ndarray) -> Iterator[Step]:
-        """Of a batch. Its documents come longest first, so those that go on are always the first ones."""
-        longest = int(lengths[0])
-        for first, begin, end in itertools.takewhile(lambda chunk: chunk.begin < longest, self.chunks()):
-            live = int((lengths > begin).sum())
-            live = min(max(live, 1 + self.compiled), len(lengths))  # a finished document rides along: see run_layer
-            learners = int((lengths > end).sum()) if self.adapters else 0
-            yield Step(Chunk(first, begin, min(end, longest)), live, learners)
-
-    def take_step(self, step: Step, starts: Tensor, ends: Tensor, record: Record) -> None:
-        """Score a chunk of the documents that lie from `starts` to `ends` [B, 1], and only then learn from it."""
-        (first, begin, end), live, learners = step
-        wanted = starts[:live] + torch.arange(first, end, device=starts.device)
-        at = torch.minimum(wanted, ends[:live] - 1)  # past its end a document repeats its last input, unscored
-        new = slice(begin - first, None)
-        with torch.set_grad_enabled(self.compiled or learners > 0):
-            log_probs = self.predict(record.tokens[at], end - begin)
-            record.keep(log_probs.detach().flatten(0, 1), at[:, new].flatten(), (at == wanted)[:, new].flatten())
-            if self.adapters and learners:
-                self.adapters.learn(log_probs, record.tokens[at[:learners, new] + 1])
-
-    def open_batch(self, split: Split, documents: np.ndarray, record: Record) -> tuple[Tensor, Tensor]:
-        """Fresh adapters and an empty record. Return where the documents start and end, [B, 1]."""
-        starts = split.starts[documents]
-        ends = starts + split.lengths[documents]
-        record.open_batch(self.runtime.upload(np.concatenate(list(map(np.arange, np.sort(starts), np.sort(ends))))))
-        if self.adapters:
-            self.adapters.reset(documents.tolist())
-        return self.runtime.upload(starts)[:, None], self.runtime.upload(ends)[:, None]
-
-    def score_batch(self, split: Split, documents: np.ndarray, record: Record) -> None:
-        starts, ends = self.open_batch(split, documents, record)
-        for step in self.steps(split.lengths[documents]):
-            self.take_step(step, starts, ends, record)
-
-    def end_phase(self, tokens: np.ndarray, last_a: Tensor) -> None:
-        """One epoch of SGD for all weights on the tokens scored so far. `last_a` is the last document's final A."""
-        runtime, model, weights = self.runtime, self.model, list(self.model.parameters())
-        if self.adapters and self.score.ttt_warm_start_a:
-            self.adapters.warm_a = last_a
-        size = max(self.window, PHASE_STEP_TOKENS // 8)  # the same rows for any number of ranks
-        rows, steps = RowShape(size, self.window, size, padded=False), range(0, len(tokens) - 1, PHASE_STEP_TOKENS)
-        optimizer = torch.optim.SGD(model.requires_grad_().parameters(), PHASE_LR, PHASE_MOMENTUM)
-        for step, start in enumerate(steps):
-            part = tokens[start : start + PHASE_STEP_TOKENS + 1]
-            for weight in weights:
-                weight.grad = torch.zeros_like(weight)
-            for row in (rows.upload(arrays, runtime) for arrays in rows.pack(part)[runtime.rank :: runtime.world]):
-                (model.summed_loss(model(row.ids, row.layout, self.visits), row.targets) / (len(part) - 1)).backward()
-            for weight in weights:
-                runtime.sum_(cast(Tensor, weight.grad))
-            nn.utils.clip_grad_norm_(weights, 1.0)
-            optimizer.param_groups[0]["lr"] = PHASE_LR * (1 + math.cos(math.pi * step / len(steps))) / 2
-            optimizer.step()
-        model.requires_grad_(False).zero_grad()
-
-    def run_model(self, split: Split, record: Record, schedule: Schedule, queue: JobQueue) -> Iterator[None]:
-        """Score this rank's share of the batches, a phase at a time. It pauses after each."""
-        for phase in schedule.phases:
-            last = phase.documents[-1]
-            last_a = torch.zeros(self.adapters.a_size if self.adapters else 0, device=self.runtime.device)
-            for job in queue.take(phase.jobs):
-                documents = schedule.batches[job]
-                self.score_batch(split, documents, record)
-                queue.hand_in(job, record.close_batch())
-                if self.adapters and last in documents:
-                    last_a += self.adapters.weights[documents.tolist().index(last), : len(last_a)]
-                yield
-            if phase is not schedule.phases[-1]:
-                self.end_phase(split.tokens[: split.starts[last + 1] + 1], self.runtime.sum_(last_a))
-
-    def make_scorers(self, capacity: int) -> Scorers:
-        return Scorers(ScorerSetup(self.score, self.spellings, capacity, self.runtime.device))
-
-    def nats(self, split: Split, clock: Clock | None = None) -> dict[str, np.ndarray]:
-        """Each scorer's loss at each target. Tables and replay are rank 0's work, so the other ranks get nothing."""
-        runtime, block = self.runtime, Block(split.tokens[:-1], split.tokens[1:, None])
-        scorers = self.scorers = self.make_scorers(len(block.targets))  # kept for the ppm_mix line
-        facts = scorers.look_up_queries(block) if runtime.rank == 0 else []
-        queries = [runtime.share(facts[i]["queries"] if facts else None) for i in range(len(scorers.by_name))]
-        record = Record(runtime.upload(split.tokens.astype(np.int64)), scorers, queries, self.model.shape.vocab_size)
-        schedule = self.schedule(split.lengths)
-        queue = JobQueue(runtime)
-        progress = EvalProgress(self.work(split.lengths), schedule, runtime, clock)
-
-        facts = scorers.look_up_rest(block, facts) if runtime.rank == 0 else []
-        replay = Replay(split, schedule, record, facts, queue)
-        for _ in self.run_model(split, record, schedule, queue):
-            progress.note_batch()
-            if runtime.rank == 0:
-                replay.catch_up(wait=False)
-                progress.project(replay)
-        if runtime.rank == 0:
-            replay.catch_up(wait=True)
-            progress.project(replay)
-        queue.close()
-        progress.close(replay)
-        if fault := gather(replay.fault)[0]:
-            raise RunError(fault)
-        return replay.nats
-
-    def warm_up(self) -> None:
-        """Compile the scorers' loops and every kind of layer, on synthetic tokens."""
-        device = self.runtime.device
-        if self.runtime.rank == 0 and device.type != "meta":
-            self.make_scorers(64).warm_up(self.model.shape.vocab_size, device)
-        failure = self.compile_ttt()
-        if failure and self.adapters:  # the training is paid for, and a slow score is better than none
-            self.runtime.log(f"ttt_compile:unavailable ({failure})")
-            self.compiled, self.compiled_layer, self.adapters.step = False, None, adapter_step
-
-    def compile_ttt(self) -> str:
-        """Take a step of the largest sizes, since kernels are tuned for the first they meet. Return why it failed."""
-        if not (self.adapters and self.compiled):
-            return ""
-        torch.fx.experimental._config.use_duck_shape = False  # or sizes that are equal by chance stay tied
-        most = self.score.ttt_batch_size
-        rows = len(self.batches(np.full(most, self.window), np.arange(most))[0])
-        scored = max(2, min(self.window // 2, self.score.ttt_chunk_size))
-        lengths = [max(2, min(self.window, self.recompute + scored))]
-        if self.score.ttt_caches:
-            lengths.append(min(self.window, 2 * lengths[0]))  # with keys from the cache, which is another graph
-        failure = ""
-        try:
-            self.adapters.reset(range(max(2, rows)))
-            for length in lengths:
-                ids = torch.zeros(max(2, rows), length, dtype=torch.long, device=self.runtime.device)
-                scored = scored if length == lengths[0] else length - lengths[0]
-                self.adapters.learn(self.predict(ids, scored), ids[:, :scored])
-        except Exception as error:  # whatever a compiler or a driver may raise
-            failure = repr(error)[:500]
-        return next(filter(None, gather(failure)), "")
-
-
-class EvalProgress:
-    """The bar, and the log's account of the evaluation's time. Without a clock it logs nothing."""
-
-    REPORTS_AT = (0.2, 0.5)  # shares of the split replayed
-
-    def __init__(self, work: np.ndarray, schedule: Schedule, runtime: Runtime, clock: Clock | None) -> None:
-        self.runtime = runtime
-        self.clock = clock
-        self.work_before = np.cumsum([0, *(work[batch].sum() for batch in schedule.batches)])  # by job
-        self.reports = list(self.REPORTS_AT)
-        self.started = self.last_batch_at = self.now()
-        quiet = runtime.rank > 0 or None  # None: unless there is a terminal
-        self.bar = tqdm(total=self.work_before[-1], desc="scoring", unit_scale=True, leave=False, disable=quiet)
-
-    def now(self) -> float:
-        return self.clock.read() if self.clock else 0.0
-
-    def note_batch(self) -> None:
-        self.last_batch_at = self.now()
-
-    def project(self, replay: Replay) -> None:
-        """Log when the whole evaluation should end, once the pace of both the model and the replay is known."""
-        work_done, all_work = self.work_before[replay.queue.taken()], self.work_before[-1]
-        self.bar.update(work_done - self.bar.n)
-        targets = len(replay.split.target_bytes)
-        share = replay.replayed / targets
-        if not (self.clock and self.reports and share >= self.reports[0]):
-            return
-        self.reports = [later for later in self.reports if later > share]
-        ranks, now = self.runtime.world, self.now()
-        model_spent = ranks * (now - self.started) - replay.seconds  # summed over the ranks
-        model_left = model_spent * (all_work / work_done - 1)
-        replay_left = replay.seconds * (1 / share - 1)
-        finish = now + max(replay_left, (model_left + replay_left) / ranks)
-        self.runtime.log(f"eval_projected:{finish:.0f}s passes_a_token:{all_work / targets:.1f}")
-
-    def close(self, replay: Replay) -> None:
-        self.bar.close()
-        last_forward = max(gather(self.last_batch_at))
-        if self.clock:
-            self.runtime.log(
-                f"eval_stages before_model:{self.started:.2f}s model:{last_forward - self.started:.2f}s "
-                f"after_model:{self.now() - last_forward:.2f}s replay:{replay.seconds:.2f}s"
-            )
-
-
-def check_ttt_compiles(settings: Settings, runtime: Runtime) -> None:
-    """Before training, since uncompiled TTT would overrun the clock. The evaluation reuses the graphs."""
-    if not (settings.score.ttt_enabled and runtime.flash):
-        return
-    model = GPT(settings.model, runtime.score_dtype, runtime.kernels).requires_grad_(False).to(runtime.device)
-    if failure := Evaluator(model, True, settings, runtime, []).compile_ttt():
-        raise DoesNotFit(
-            f"Compiled TTT fails here ({failure}), and uncompiled it would be too slow for the contest. If memory ran "
-            "out, lower MEMORY_GB. To train anyway, set TTT_ENABLED=0, and score the model later with EVAL_ARTIFACT."
+def scorer_source(kind: ScorerKind) -> tuple[Path, str]:
+    """The file, and its text without the imports that only a module of its own needs."""
+    package = importlib.util.find_spec("golf")
+    path = Path(package.origin).parent / "scorers" / kind.file if package and package.origin else None
+    if not (path and path.exists()):
+        raise UserError(
+            f"{kind.switch.upper()} needs golf/scorers/{kind.file}. Run train_gpt.py beside the folder golf/, "
+            "or install the package."
         )
+    text = path.read_text(encoding="utf-8-sig")
+    lines = text.splitlines(keepends=True)
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.ImportFrom) and node.module in ("__future__", "train_gpt"):
+            for index in range(node.lineno - 1, node.end_lineno or 0):
+                lines[index] = "\n"  # the other lines keep their numbers
+    return path, "".join(lines)
 
 
-def load_model(card: Card, weights: Mapping[str, Tensor], runtime: Runtime) -> GPT:
-    model = GPT(card.shape, runtime.score_dtype, runtime.kernels)
-    model.load_state_dict(weights)
-    return model.requires_grad_(False).to(runtime.device)
+def scorer_class(kind: ScorerKind) -> type[Scorer]:
+    if kind.class_name not in globals():
+        path, text = scorer_source(kind)
+        symbols = symtable.symtable(text, str(path), "exec").get_symbols()
+        defined = {symbol.get_name() for symbol in symbols if symbol.is_assigned()}
+        if clashes := defined & globals().keys():
+            raise UserError(f"{path} defines {', '.join(sorted(clashes))}, as train_gpt.py does. Use other names.")
+        exec(compile(text, path, "exec"), globals())
+    return globals()[kind.class_name]
 
 
-def plain_score(model: GPT, looped: bool, split: Split, settings: Settings, runtime: Runtime) -> Score:
-    """Without TTT, a sliding window or scorers."""
-    plain = dataclasses.replace(settings, score=settings.score.plain())
-    nats = Evaluator(model, looped, plain, runtime, []).nats(split)
-    return on_rank_zero(lambda: Score.total(nats["control"], split))
+def reads_spellings(score: ScoreSettings) -> bool:
+    classes = [scorer_class(kind) for kind in score.scorer_kinds]  # a missing file is found here, before training
+    return any(scorer.reads_spellings(score) for scorer in classes)
 
 
-def total_scores(nats: Mapping[str, np.ndarray], evaluator: Evaluator, split: Split) -> dict[str, Score]:
-    """Add up and log each scorer's losses."""
-    score, log, size = evaluator.score, evaluator.runtime.log, len(split.target_bytes)
-    limits = {"ppm": score.ppm_subset_tokens or size}
-    scores = {name: Score.total(nats[name][: limits.get(name)], split) for name in score.scorers}
-    for name, total in scores.items():
-        log(
-            f"scorer:{name} ttt:{score.ttt_enabled:d} {total}"
-            + f" subset_tokens:{total.tokens}" * (total.tokens < size)
-        )
-    if ppm := scores.get("ppm"):
-        alone = dataclasses.replace(ppm, nats=evaluator.scorers.by_name["ppm"].alone_nats)
-        model = Score.total(nats["control"][: ppm.tokens], split)
-        log(f"ppm_mix bytes={ppm.bytes} mix_bpb={ppm.bpb:.8f} ppm_only={alone.bpb:.8f} nn_only={model.bpb:.8f}")
-    cut = Score.total(nats[score.headline][: size - size % score.eval_seq_len], split)
-    if cut.bytes:  # the figure that most entries report
-        log(f"cut_to_context {cut} tokens:{cut.tokens} bytes:{cut.bytes}")
-    return scores
-
-
-def document_totals(nats: Mapping[str, np.ndarray], split: Split) -> bytes:
-    """Each document's bytes and its nats under each scorer, for paired comparisons."""
-    columns = {"bytes": split.target_bytes, **nats}
-    totals: dict[str, Any] = {name: np.add.reduceat(x, split.starts, dtype=np.float64) for name, x in columns.items()}
-    np.savez(buffer := io.BytesIO(), **totals)
-    return buffer.getvalue()
-
-
-def evaluate_artifact(
-    artifact: bytes, dataset: Dataset, settings: Settings, runtime: Runtime
-) -> tuple[dict[str, Score], Score, float, bytes]:
-    """Each scorer's score, the diagnostic score without TTT, the seconds on the clock, and documents.npz."""
-    run, score, clock = settings.run, settings.score, Clock(runtime).start()
-    card, _, weights = decode_artifact(artifact)
-    model = load_model(card, weights, runtime)
-    clock.stop()
-    evaluator = Evaluator(model, card.looped, settings, runtime, dataset.spellings())
-    evaluator.warm_up()
-
-    graphs = graphs_compiled()
-    clock.start()
-    split = load_validation(dataset, settings.model.vocab_size).head(run.val_docs, run.val_tokens)
-    nats = evaluator.nats(split, clock)
-    scores = on_rank_zero(lambda: total_scores(nats, evaluator, split))
-    runtime.log(f"eval_seconds:{clock.stop():.2f} {runtime.costs(graphs)}")
-
-    diagnostic, quantized = Clock(runtime).start(), scores["control"]
-    if score.ttt_enabled or score.eval_stride:
-        quantized = plain_score(model, card.looped, split, settings, runtime)
-    runtime.log(f"diagnostic quantized {quantized} time:{diagnostic.stop():.1f}s")
-    return scores, quantized, clock.spent, document_totals(nats, split)
-
-
-# ======================================================================================================================
-# 12. Fast paths. Their plain twins are the defaults of Kernels.
-# ======================================================================================================================
-
-
-def banded_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    """For a compiled CPU step with short segments: each block of queries meets the band of keys that it can reach."""
-    size, tokens = 64, q.size(1)
-    blocks, back, spare = math.ceil(tokens / size), math.ceil((layout.longest - 1) / size), -tokens % size
-
-    def in_blocks(x: Tensor, before: int) -> Tensor:  # [G, blocks, size * heads in a group, E]
-        x = F.pad(x[0], (0, 0, 0, 0, before * size, spare)).unflatten(1, (k.size(2), -1))
-        return x.transpose(0, 1).reshape(k.size(2), before + blocks, -1, x.size(-1))
-
-    keys, values = (torch.cat([in_blocks(x, back)[:, i : i + blocks] for i in range(back + 1)], 2) for x in (k, v))
-    scores = (in_blocks(q * q.size(-1) ** -0.5, 0) @ keys.mT).unflatten(2, (size, -1))
-    distance = back * size + torch.arange(size)[:, None, None] - torch.arange(keys.size(2))
-    beyond = (distance < 0) | (distance > F.pad(layout.positions, (0, spare)).view(blocks, size, 1, 1))
-    heads = scores.float().masked_fill(beyond, -1e30).softmax(-1).to(q.dtype).flatten(2, 3) @ values
-    return heads.unflatten(2, (size, -1)).permute(1, 2, 0, 3, 4).reshape(1, -1, *q.shape[2:])[:, :tokens]
-
-
-def flash3_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    import flash_attn_interface
-
-    offsets, longest = layout.offsets, layout.longest
-    if offsets is None:
-        return flash_attn_interface.flash_attn_func(q, k, v, causal=True)
-    return flash_attn_interface.flash_attn_varlen_func(
-        q[0],
-        k[0],
-        v[0],
-        cu_seqlens_q=offsets,
-        cu_seqlens_k=offsets,
-        max_seqlen_q=longest,
-        max_seqlen_k=longest,
-        causal=True,
-    )[None]
-
-
-def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    """The operator under torch's varlen_attn, which torch 2.9 lacks and whose signature changes with each release."""
-    offsets, longest = layout.offsets, layout.longest
-    if offsets is None:
-        return sdpa_attention(q, k, v, layout)  # dense SDPA picks the flash kernel itself
-    return torch.ops.aten._flash_attention_forward(
-        q[0], k[0], v[0], offsets, offsets, longest, longest, dropout_p=0.0, is_causal=True, return_debug_mask=False
-    )[0][None]
-
-
-def up_kernel(
-    a: tl.tensor, b: tl.tensor, hidden: tl.tensor, out: tl.tensor, K: tl.constexpr, BACK: tl.constexpr
-) -> None:
-    """Forward, out = activation(a b'). Backward, out = a b' times the activation's slope, which `hidden` gives.
-
-    The slope needs the sign of the activation's input. That rides in hidden's last bit, which saves storing the input.
-    """
-    M: tl.constexpr = out.block_shape[0]
-    N: tl.constexpr = out.block_shape[1]
-    LAST: tl.constexpr = 1 << (32 - out.dtype.primitive_bitwidth)  # of a stored value, seen as float32
-    across = tl.cdiv(out.shape[1], N)
-    for tile in tl.range(tl.program_id(0), tl.cdiv(out.shape[0], M) * across, tl.num_programs(0), flatten=True):
-        m, n, y = tile // across * M, tile % across * N, tl.zeros((M, N), tl.float32)
-        for k in range(0, K, a.block_shape[1]):
-            y = tl.dot(a.load([m, k]), b.load([n, k]).T, y)
-        if BACK:
-            h = hidden.load([m, n]).to(tl.float32)
-            y *= tl.sqrt(h) * tl.where((h.to(tl.int32, bitcast=True) & LAST) != 0, -1.0, 2.0)
-        else:
-            sign, leaky = tl.where(y < 0, LAST, 0), tl.maximum(y, 0.5 * y)
-            nearest = ((leaky * leaky).to(tl.int32, bitcast=True) + LAST - sign) & -(2 * LAST)
-            y = (nearest | sign).to(tl.float32, bitcast=True)
-        out.store([m, n], y.to(out.dtype))
-
-
-def loss_kernel(
-    raw: tl.tensor,
-    targets: tl.tensor,
-    losses: tl.tensor,
-    grad: tl.tensor,
-    CAP: tl.constexpr,
-    V: tl.constexpr,
-    W: tl.constexpr,
-) -> None:
-    """plain_loss for one row, held in registers. W is V rounded up to a power of 2."""
-    row, token = tl.program_id(0).to(tl.int64), tl.arange(0, W)
-    target, inside = tl.load(targets + row).to(tl.int32), token < V
-    tanh = 1 - tl.fdiv(2.0, 1 + tl.exp(tl.load(raw + row * V + token, inside, 0).to(tl.float32) * (2 / CAP)))
-    logits = tl.where(inside, CAP * tanh, -1e30)
-    logits -= tl.max(logits)
-    odds, real = tl.exp(logits), (target >= 0).to(tl.float32)
-    total = tl.sum(odds)
-    tl.store(losses + row, real * (tl.log(total) - tl.sum(tl.where(token == target, logits, 0))))
-    slope = (odds * (real / total) - tl.where(token == target, 1.0, 0.0)) * (1 - tanh * tanh)
-    tl.store(grad + row * V + token, slope.to(grad.dtype.element_ty), inside)
-
-
-UP_TILES = {False: (128, 256, 64, 8, 3), True: (128, 128, 64, 8, 4)}  # rows, columns, depth, warps, stages; by BACK
+class CountedScript(NamedTuple):
+    readable: bytes  # the same as `packed`, if that is what was run
+    packed: bytes
+    core_sha256: str  # of all that comes before the optional scorers, in either form
 
 
 @functools.cache
-def triton_kernels() -> dict[str, Any]:
-    """The fast `mlp` and `loss`. They launch through custom operators, which torch.compile leaves whole."""
-    global tl
-    import triton
-    import triton.language as tl
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    run_up, run_loss = triton.jit(up_kernel), triton.jit(loss_kernel)
-
-    @torch.library.custom_op("golf::up", mutates_args=(), schema="(Tensor a, Tensor b, Tensor? hidden) -> Tensor")
-    def up(a: Tensor, b: Tensor, hidden: Tensor | None) -> Tensor:
-        out, back = a.new_empty(len(a), len(b)), hidden is not None
-        m, n, k, warps, stages = UP_TILES[back]
-        tiles = zip((a, b, hidden if back else out, out), ([m, k], [n, k], [m, n], [m, n]), strict=True)
-        blocks = [TensorDescriptor.from_tensor(cast(Tensor, x).contiguous(), tile) for x, tile in tiles]
-        programs = torch.cuda.get_device_properties(a.device).multi_processor_count if a.is_cuda else 2
-        run_up[(programs,)](*blocks, a.size(1), back, num_warps=warps, num_stages=stages)
-        return out
-
-    @torch.library.custom_op(
-        "golf::loss", mutates_args=(), schema="(Tensor x, Tensor t, float cap) -> (Tensor, Tensor)"
-    )
-    def loss(raw: Tensor, targets: Tensor, cap: float) -> tuple[Tensor, Tensor]:
-        losses, grad, size = raw.new_empty(len(raw), dtype=torch.float32), raw.new_empty(raw.shape), raw.size(1)
-        run_loss[(len(raw),)](
-            raw.contiguous(), targets.contiguous(), losses, grad, cap, size, triton.next_power_of_2(size), num_warps=8
-        )
-        return losses, grad
-
-    up.register_fake(lambda a, b, hidden: a.new_empty(a.size(0), b.size(0)))
-    loss.register_fake(lambda raw, *_: (raw.new_empty(raw.size(0), dtype=torch.float32), raw.new_empty(raw.shape)))
-    return {"mlp": fused_mlp, "loss": torch.ops.golf.loss.default}
-
-
-class FusedMLP(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, z: Tensor, up: Tensor, down: Tensor) -> Tensor:
-        hidden = torch.ops.golf.up(z.flatten(0, -2), up, None)
-        ctx.save_for_backward(z, up, down, hidden)
-        return F.linear(hidden, down).view(z.shape)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        (z, up, down, hidden), upstream = ctx.saved_tensors, upstream.flatten(0, -2)
-        grad = torch.ops.golf.up(upstream, down.T, hidden)
-        weights = (grad.T @ z.flatten(0, -2), upstream.T @ hidden) if ctx.needs_input_grad[1] else (None, None)
-        return (grad @ up).view(z.shape), *weights
-
-
-def fused_mlp(z: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    return FusedMLP.apply(z, up, down)
-
-
-def fast_kernel(part: str, name: str) -> Any:
-    return triton_kernels()[part] if name == "triton" else {"flash3": flash3_attention, "flash": flash_attention}[name]
-
-
-def twin_cases(part: str, shape: ModelSettings, tokens: int, runtime: Runtime) -> list[list[Any]]:
-    """Arguments on which a kernel and its twin are compared."""
-    device = runtime.device
-    generator = torch.Generator(device).manual_seed(0)
-
-    def random(*size: int, scale: float = 1) -> Tensor:
-        return torch.randn(size, generator=generator, device=device, dtype=runtime.train_dtype).mul_(scale)
-
-    if part == "mlp":
-        dim, wide = shape.model_dim, shape.mlp_dim
-        return [[random(1, tokens, dim), random(wide, dim, scale=dim**-0.5), random(dim, wide, scale=wide**-0.5)]]
-    if part == "loss":
-        targets = torch.arange(tokens, device=device) * 7 % shape.vocab_size
-        return [
-            [random(tokens, shape.vocab_size, scale=9), targets.where(targets % 5 > 0, NO_TARGET), shape.logit_softcap]
-        ]
-    rows = RowShape(tokens, min(tokens // 2, 2048), tokens // 512 + 32, padded=True)
-    packed = rows.upload(rows.pack(synthetic_tokens(tokens - 9, 99, min(tokens * 2 // 3, 900)))[0], runtime).layout
-    qkv = [random(1, tokens, heads, shape.head_dim) for heads in (shape.num_heads, *[shape.num_kv_heads] * 2)]
-    return [[*qkv, packed], [*qkv, Layout(packed.positions)]]
-
-
-def outputs_and_gradients(kernel: Any, arguments: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
-    inputs = [x.to(dtype).detach().requires_grad_() for x in arguments if torch.is_tensor(x) and x.is_floating_point()]
-    result = kernel(*inputs, *arguments[len(inputs) :])
-    if isinstance(result, tuple):  # the loss returns its gradient itself
-        return [x.detach() for x in result]
-    return [result.detach(), *torch.autograd.grad(result, inputs, inputs[0].detach().flip(1))]
-
-
-def twin_failure(part: str, name: str, shape: ModelSettings, runtime: Runtime) -> str:
-    """Why a kernel cannot be trusted on this device, or "". The twin runs in float32."""
-    try:
-        for arguments in twin_cases(part, shape, 777, runtime):
-            fast = outputs_and_gradients(fast_kernel(part, name), arguments, runtime.train_dtype)
-            plain = outputs_and_gradients(getattr(Kernels(), part), arguments, torch.float32)
-            for ours, theirs in zip(fast, plain, strict=True):
-                if not (error := (ours - theirs).norm() / theirs.norm()) < 0.02:
-                    return f"it is {error:.1%} from its twin"
-    except Exception as error:  # whatever a compiler or a driver may raise
-        return repr(error)[:200]
-    return ""
-
-
-def choose_kernels(settings: Settings, runtime: Runtime) -> None:
-    """Off the clock: for each part, take the fastest kernel that agrees with its twin on every rank."""
-    fused = ["triton"] * (settings.run.triton_kernels and runtime.has_tensor_copy_engine)
-    for part, names in {"attention": runtime.attentions[:-1], "mlp": fused, "loss": fused}.items():
-        for name in names:
-            if failure := next(filter(None, gather(twin_failure(part, name, settings.model, runtime))), None):
-                runtime.log(f"kernel_refused:{part}:{name} ({failure})")
-                continue
-            runtime.kernels = runtime.kernels._replace(**{part: fast_kernel(part, name)})
-            runtime.kernel_names[part] = name
-            break
+def counted_script(scorers: tuple[str, ...]) -> CountedScript:
+    """This file, with the optional scorers that give these scores."""
+    source = Path(__file__).read_bytes()
+    missing = [kind for kind in SCORERS if kind.file and kind.names[0] in scorers and kind.file not in SPLICED_SCORERS]
+    if missing and is_packed(source):
+        switch = missing[0].switch.upper()
+        raise UserError(f"This packed script was made without {switch}. Unset it, or run the readable train_gpt.py.")
+    if missing:
+        files = (*SPLICED_SCORERS, *(kind.file for kind in missing))
+        texts = [f"SPLICED_SCORERS: tuple[str, ...] = {files!r}\n", *(scorer_source(kind)[1] for kind in missing)]
+        source = SPLICE_POINT.sub(lambda _: "\n\n".join(texts), source.decode()).encode()
+    packed = pack_script(source)
+    core = SPLICE_POINT.split(unpack_script(packed))[0]
+    return CountedScript(source, packed, sha256(core.encode()))
 
 
 # ======================================================================================================================
-# 13. Main
+# 16. Planning, resuming and results
 # ======================================================================================================================
 
 RESULT_FORMAT = 1
+ORIGIN_FORMAT = 1
 GPU_RANK_HOST_BYTES = 4e9  # an estimate of what CUDA, the compiler and a checkpoint add to a process
-CLOCKS = ("train_seconds", "eval_seconds", "total_seconds")
+
+# ---- Where a file came from ------------------------------------------------------------------------------------------
 
 
 @dataclass(frozen=True)
@@ -4299,7 +5310,7 @@ class TrainingOrigin:
     """How a checkpoint was trained."""
 
     checkpoint_sha256: str
-    code_sha256: str
+    core_sha256: str  # of the script
     seed: int
     train_seconds: float
     hardware: str
@@ -4313,7 +5324,7 @@ class ExportOrigin:
     """How an artifact was made from that checkpoint."""
 
     artifact_sha256: str
-    code_sha256: str
+    core_sha256: str
     prequant_bpb: float
     data_sha256: str  # of the text behind prequant_bpb
     log: str  # up to the artifact
@@ -4329,8 +5340,6 @@ class Origin:
     training: TrainingOrigin | None = None
     export: ExportOrigin | None = None
 
-    FORMAT = 1
-
     @staticmethod
     def read(file: Path, content: bytes) -> Origin:
         """As much as describes this checkpoint or artifact."""
@@ -4338,40 +5347,77 @@ class Origin:
         if not path.exists():
             return Origin()
 
-        def part(kind: Any, stored: Any) -> Any:
+        def stage(kind: Any, stored: Any) -> Any:
+            if stored is None:
+                return None
             types = {field.name: field.type for field in dataclasses.fields(kind)}
-            require(stored is None or {name: type(value).__name__ for name, value in stored.items()} == types, "fields")
-            return stored and kind(**stored)
+            require({name: type(value).__name__ for name, value in stored.items()} == types, "fields")
+            return kind(**stored)
 
         with refusing(f"{path} is damaged or is a newer release's", "Copy it again, or move it away to do without"):
             stored = json.loads(path.read_bytes())
-            require(stored["format"] == Origin.FORMAT, "format")
-            origin = Origin(part(TrainingOrigin, stored["training"]), part(ExportOrigin, stored["export"]))
+            require(stored["format"] == ORIGIN_FORMAT, "format")
+            training = stage(TrainingOrigin, stored["training"])
+            export = stage(ExportOrigin, stored["export"])
         digest = sha256(content)
-        if origin.export and origin.export.artifact_sha256 == digest:
-            return origin
-        return Origin(origin.training if origin.training and origin.training.checkpoint_sha256 == digest else None)
+        if export and export.artifact_sha256 == digest:
+            return Origin(training, export)
+        if training and training.checkpoint_sha256 == digest:
+            return Origin(training)
+        return Origin()
 
     def write(self, folder: Path) -> None:
-        content = json.dumps({"format": self.FORMAT, **dataclasses.asdict(self)}, indent=2)
-        write_whole(folder / "training.json", f"{content}\n".encode())
+        write_json(folder / "training.json", {"format": ORIGIN_FORMAT, **dataclasses.asdict(self)})
 
     def without_logs(self) -> dict[str, Any]:
-        stages = dataclasses.asdict(self).items()
-        return {stage: part and {name: part[name] for name in part if name != "log"} for stage, part in stages}
+        stages = dataclasses.asdict(self)
+        for stage in filter(None, stages.values()):
+            del stage["log"]
+        return stages
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_whole(path, (json.dumps(content, indent=2) + "\n").encode())
+
+
+class Source(NamedTuple):
+    """The checkpoint or the artifact that a run starts from, if any."""
+
+    origin: Origin
+    metadata: ModelMetadata | None = None
+    checkpoint: Checkpoint | None = None
+    artifact: bytes | None = None
+
+
+def read_source(checkpoint_path: str, artifact_path: str = "") -> Source:
+    if checkpoint_path and artifact_path:
+        raise UserError("EXPORT_CHECKPOINT and EVAL_ARTIFACT are both set. Unset one.")
+    path = checkpoint_path or artifact_path
+    if not path:
+        return Source(Origin())
+    content = on_rank_zero(Path(path).read_bytes)
+    origin = on_rank_zero(lambda: Origin.read(Path(path), content))
+    if artifact_path:
+        return Source(origin, decode_artifact(content, path).metadata, artifact=content)
+    checkpoint = decode_checkpoint(content, path)
+    return Source(origin, checkpoint.metadata, checkpoint)
+
+
+# ---- Planning --------------------------------------------------------------------------------------------------------
 
 
 @dataclass(frozen=True)
-class Job:
+class RunPlan:
     """A run whose settings and files have passed every check."""
 
     settings: Settings
     runtime: Runtime
     dataset: Dataset
-    split: Split
+    split: Split  # what is to be scored
+    script: CountedScript
     folder: Path
     identity: str  # see run_identity
-    card: Card | None  # of either file
+    metadata: ModelMetadata | None  # of the file that the user gave
     checkpoint: Checkpoint | None  # given by EXPORT_CHECKPOINT, or left by an earlier start of this run
     artifact: bytes | None  # given by EVAL_ARTIFACT
     origin: Origin  # of that file, and then of those that this run makes
@@ -4380,36 +5426,13 @@ class Job:
     hardware: str  # of every start, if the run is resumed
 
 
-class Source(NamedTuple):
-    """The checkpoint or the artifact that a run starts from, if any."""
-
-    origin: Origin
-    card: Card | None = None
-    checkpoint: Checkpoint | None = None
-    artifact: bytes | None = None
-
-
-def read_source(requested: Mapping[str, Any]) -> Source:
-    checkpoint_path, artifact_path = requested.get("EXPORT_CHECKPOINT"), requested.get("EVAL_ARTIFACT")
-    if checkpoint_path and artifact_path:
-        raise UserError("EXPORT_CHECKPOINT and EVAL_ARTIFACT are both set. Unset one.")
-    if not (path := checkpoint_path or artifact_path):
-        return Source(Origin())
-    content = on_rank_zero(Path(path).read_bytes)
-    origin = on_rank_zero(lambda: Origin.read(Path(path), content))
-    if artifact_path:
-        return Source(origin, unpack_artifact(content, path)[0], artifact=content)
-    checkpoint = Checkpoint.from_bytes(content, path)
-    return Source(origin, checkpoint.card, checkpoint)
-
-
-def settle_settings(requested: dict[str, Any], card: Card | None, dataset: Dataset) -> Settings:
+def settle_settings(requested: dict[str, Any], metadata: ModelMetadata | None, dataset: Dataset) -> Settings:
     """A file's settings are the defaults, and final for the stages behind it. The vocabulary is the tokenizer's."""
-    if card:
-        if dataset.tokenizer_sha256 and card.tokenizer_sha256 != dataset.tokenizer_sha256:
+    if metadata:
+        if dataset.tokenizer_sha256 and metadata.tokenizer_sha256 != dataset.tokenizer_sha256:
             raise UserError(f"The model was trained with another tokenizer than {dataset.folder}'s. Change DATA_PATH.")
-        finished = ["model", "train"] + ["export"] * ("EVAL_ARTIFACT" in requested)
-        stored = BEFORE_DECLARED | card.settings
+        finished = ["model", "train", "export"] if "EVAL_ARTIFACT" in requested else ["model", "train"]
+        stored = BEFORE_DECLARED | metadata.settings
         return make_settings(stored | requested | make_settings(stored).variables(*finished))
     if dataset.tokenizer is None:
         raise UserError(f"{dataset.folder} does not include its tokenizer. Set TOKENIZER_PATH to the .model file.")
@@ -4427,50 +5450,149 @@ def name_run(settings: Settings) -> Settings:
     return dataclasses.replace(settings, run=named)
 
 
-@functools.cache
-def own_script() -> tuple[bytes, bytes]:
-    """This file as it is run, and as it is counted."""
-    source = Path(__file__).read_bytes()
-    return source, pack_script(source)
-
-
-def run_identity(settings: Settings, dataset: Dataset, whole: Split, trains: bool) -> str:
+def run_identity(settings: Settings, dataset: Dataset, script: CountedScript, validation: str, trains: bool) -> str:
     """What an earlier start must share with this one to be the same run: the code, the training and the data."""
     shards = [(len(shard), sha256(shard[:32768])) for shard in dataset.shards("train")] if trains else None
-    facts = [sha256(own_script()[1]), settings.run.seed, settings.variables("model", "train"), shards]
-    return sha256(json.dumps([*facts, sha256(whole.tokens)]).encode())
+    parts = [script.core_sha256, settings.run.seed, settings.variables("model", "train"), shards, validation]
+    return sha256(json.dumps(parts).encode())
 
 
-def claim_folder(run: RunSettings, identity: str, hardware: str) -> str:
-    """Refuse to overwrite what cost time to make. Return the hardware of this run's starts so far."""
-    folder, source = Path(run.artifact_dir), run.export_checkpoint or run.eval_artifact
-    if (folder / "result.json").exists():
-        raise UserError(f"{folder} holds a finished run. Choose another RUN_ID or ARTIFACT_DIR.")
+def check_nodes_agree(settings: Settings, runtime: Runtime, identity: str) -> None:
+    run = settings.run
+    steering = (
+        run.val_docs,
+        run.val_tokens,
+        run.val_loss_every,
+        run.save_every_seconds,
+        run.compile,
+        run.triton_kernels,
+    )
+    if len(set(gather((identity, json.dumps(settings.stored()), steering, *runtime.attention_kernels)))) > 1:
+        raise UserError("The nodes have different settings, code, kernels or data. Give them all the same.")
+    JobQueue(runtime).close()  # its connections are otherwise first needed after the training
+
+
+def inspect_run(environ: Mapping[str, str], device: torch.device) -> RunPlan:
+    """Find every mistake in the settings and the files that can be found before time is spent. It writes nothing."""
+    with agreed():
+        requested = requested_variables(environ)
+    source = read_source(requested.get("EXPORT_CHECKPOINT", ""), requested.get("EVAL_ARTIFACT", ""))
+    metadata = source.metadata
+    with agreed():
+        provisional = make_settings(requested | (metadata.settings if metadata else {}))
+        dataset = open_dataset(provisional.run)
+        settings = name_run(settle_settings(requested, metadata, dataset))
+        runtime = Runtime(settings.run, device)
+        script = counted_script(settings.score.scorers)
+        if reads_spellings(settings.score) and not dataset.tokenizer:
+            raise UserError("PPM and word hints need the tokenizer. Set TOKENIZER_PATH to the .model file.")
+        whole = load_validation(dataset, settings.model.vocab_size)
+        split = whole.head(settings.run.val_docs, settings.run.val_tokens)
+        if not split.target_bytes.any():
+            raise UserError("The validation documents to be scored hold no text. Raise VAL_DOCS, or use other data.")
+        validation_sha256 = sha256(whole.tokens)
+        identity = run_identity(settings, dataset, script, validation_sha256, trains=not metadata)
+    check_nodes_agree(settings, runtime, identity)
+
+    leaked = None
+    training = source.origin.training
+    if not metadata:
+        leaked = check_training_shards(dataset, whole, settings.model.vocab_size, runtime)
+    elif training and training.validation_sha256 == validation_sha256:
+        leaked = training.leaked_documents
+    return RunPlan(
+        settings=settings,
+        runtime=runtime,
+        dataset=dataset,
+        split=split,
+        script=script,
+        folder=Path(settings.run.artifact_dir),
+        identity=identity,
+        metadata=metadata,
+        checkpoint=source.checkpoint,
+        artifact=source.artifact,
+        origin=source.origin,
+        validation_sha256=validation_sha256,
+        leaked_documents=leaked,
+        hardware=gather(f"{runtime.world} x {runtime.hardware}")[0],
+    )
+
+
+def lock_folder(folder: Path) -> int:
+    """The descriptor of the file `unfinished`, which stays open and locked until this process exits."""
     folder.mkdir(parents=True, exist_ok=True)
-    claim = os.open(folder / "unfinished", os.O_RDWR | os.O_CREAT, 0o666)  # stays open and locked until we exit
+    descriptor = os.open(folder / "unfinished", os.O_RDWR | os.O_CREAT, 0o666)
     with contextlib.suppress(OSError):  # some cluster file systems have no locks
         try:
-            os.lockf(claim, os.F_TLOCK, 0)
+            os.lockf(descriptor, os.F_TLOCK, 0)
         except (BlockingIOError, PermissionError):
             raise UserError(f"Another process is running in {folder}. Choose another RUN_ID or ARTIFACT_DIR.") from None
+    return descriptor
+
+
+def claim_folder(plan: RunPlan) -> str:
+    """Refuse to overwrite what cost time to make. Return the hardware of this run's starts so far."""
+    folder = plan.folder
+    if (folder / "result.json").exists():
+        raise UserError(f"{folder} holds a finished run. Choose another RUN_ID or ARTIFACT_DIR.")
+    claim = lock_folder(folder)
+    source = plan.settings.run.export_checkpoint or plan.settings.run.eval_artifact
     if source and Path(source).resolve().parent == folder.resolve():
-        return hardware
-    ways = {"model.golf": "EVAL_ARTIFACT", "checkpoint.pt": "EXPORT_CHECKPOINT", "progress.bin": ""}
-    saved = [name for name in ways if (folder / name).exists()]
-    owner, *earlier = os.read(claim, 1 << 16).decode(errors="replace").split("\n")
-    if saved and owner != identity:
-        way = f"{ways[saved[0]]}={folder / saved[0]}" if ways[saved[0]] else "those"
+        return plan.hardware
+
+    # The claim holds the identity of the run that wrote here, and then a line for each machine that it was started on.
+    owner, *machines = os.read(claim, 1 << 16).decode(errors="replace").split("\n")
+    continued_by = {"model.golf": "EVAL_ARTIFACT", "checkpoint.pt": "EXPORT_CHECKPOINT", "progress.bin": ""}
+    furthest = next((name for name in continued_by if (folder / name).exists()), None)
+    if not furthest:
+        machines = []
+    elif owner != plan.identity:
+        way = f"{continued_by[furthest]}={folder / furthest}" if continued_by[furthest] else "those"
         raise UserError(
             f"{folder} holds an unfinished run with other settings, code or data. Continue it with {way}, "
             "or choose another RUN_ID or ARTIFACT_DIR."
         )
-    machines = dict.fromkeys([*(earlier if saved else []), hardware])
-    os.ftruncate(claim, os.pwrite(claim, "\n".join([identity, *machines]).encode(), 0))
+    if plan.hardware not in machines:
+        machines.append(plan.hardware)
+    written = os.pwrite(claim, "\n".join([plan.identity, *machines]).encode(), 0)
+    os.ftruncate(claim, written)
     return ", then ".join(machines)
 
 
+def plan_run(environ: Mapping[str, str], device: torch.device) -> RunPlan:
+    """An inspected run that has its folder, with the checkpoint that an earlier start left there."""
+    plan = inspect_run(environ, device)
+    on_rank_zero(lambda: check_host_memory(plan))
+    plan = dataclasses.replace(plan, hardware=on_rank_zero(lambda: claim_folder(plan)))
+    plan.runtime.log_path = plan.folder / "train.log"
+    if plan.metadata:
+        on_rank_zero(lambda: log_origin(plan))
+    log_idle_variables(environ, plan.settings, plan.runtime)
+    earlier = plan.folder / "checkpoint.pt"
+    if not plan.metadata and on_rank_zero(earlier.exists):
+        source = read_source(str(earlier))
+        return dataclasses.replace(plan, checkpoint=source.checkpoint, origin=source.origin)
+    return plan
+
+
+def read_log(plan: RunPlan) -> str:
+    path = plan.folder / "train.log"
+    return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+
+
+def log_origin(plan: RunPlan) -> None:
+    """Begin the log with that of the stages which made the file."""
+    run = plan.settings.run
+    stage = plan.origin.export or plan.origin.training
+    if stage and stage.log not in read_log(plan):
+        plan.runtime.log(stage.log.removesuffix("\n"))
+    vouched = "carried" if plan.origin.training else "unknown (no training.json beside the file describes it)"
+    plan.runtime.log(f"started_from:{run.export_checkpoint or run.eval_artifact} training:{vouched}")
+
+
 def log_idle_variables(environ: Mapping[str, str], settings: Settings, runtime: Runtime) -> None:
-    requested, final = requested_variables(environ), settings.variables()
+    requested = requested_variables(environ)
+    final = settings.variables()
     for name in sorted(name for name, text in environ.items() if text):
         if name in requested and requested[name] != final[name]:
             runtime.log(f"no_effect:{name} (the file was made with {final[name]})")
@@ -4478,191 +5600,291 @@ def log_idle_variables(environ: Mapping[str, str], settings: Settings, runtime: 
             runtime.log(f"no_effect:{name}")
 
 
-def inspect_job(environ: Mapping[str, str], device: torch.device) -> Job:
-    """Find every mistake in the settings and the files that can be found before time is spent. It writes nothing."""
-    with agreed():
-        requested = requested_variables(environ)
-    origin, card, checkpoint, artifact = read_source(requested)
-    with agreed():
-        early = make_settings(requested | (card.settings if card else {}))
-        dataset = open_dataset(early.run)
-        settings = name_run(settle_settings(requested, card, dataset))
-        run, runtime = settings.run, Runtime(settings.run, device)
-        if settings.score.reads_spellings and not dataset.tokenizer:
-            raise UserError("PPM and word hints need the tokenizer. Set TOKENIZER_PATH to the .model file.")
-        whole = load_validation(dataset, settings.model.vocab_size)
-        split = whole.head(run.val_docs, run.val_tokens)
-        if not split.target_bytes.any():
-            raise UserError("The validation documents to be scored hold no text. Raise VAL_DOCS, or use other data.")
-        identity = run_identity(settings, dataset, whole, trains=not card)
-    steering = run.val_docs, run.val_tokens, run.val_loss_every, run.save_every_seconds, run.compile, run.triton_kernels
-    if len(set(gather((identity, json.dumps(settings.stored()), steering, *runtime.attentions)))) > 1:
-        raise UserError("The nodes have different settings, code, kernels or data. Give them all the same.")
-    JobQueue(runtime).close()  # its connections are first needed after the training
-    validation_sha256 = sha256(whole.tokens)
-    leaked = None
-    if not card:
-        leaked = check_training_shards(dataset, whole, settings.model.vocab_size, runtime)
-    elif origin.training and origin.training.validation_sha256 == validation_sha256:
-        leaked = origin.training.leaked_documents
-    return Job(
-        settings=settings,
-        runtime=runtime,
-        dataset=dataset,
-        split=split,
-        folder=Path(run.artifact_dir),
-        identity=identity,
-        card=card,
-        checkpoint=checkpoint,
-        artifact=artifact,
-        origin=origin,
-        validation_sha256=validation_sha256,
-        leaked_documents=leaked,
-        hardware=gather(f"{runtime.world} x {runtime.hardware}")[0],
-    )
+# ---- What would otherwise fail once the training is paid for ---------------------------------------------------------
 
 
-def check_job(environ: Mapping[str, str], device: torch.device) -> Job:
-    """An inspected job that has its folder, with the checkpoint that an earlier start left there."""
-    job = inspect_job(environ, device)
-    on_rank_zero(lambda: check_host_memory(job.settings, job.split, job.runtime))
-    hardware = on_rank_zero(lambda: claim_folder(job.settings.run, job.identity, job.hardware))
-    job.runtime.log_path = job.folder / "train.log"
-    if job.card:
-        on_rank_zero(lambda: log_origin(job))
-    log_idle_variables(environ, job.settings, job.runtime)
-    if not job.card and on_rank_zero((job.folder / "checkpoint.pt").exists):
-        resumed = read_source({"EXPORT_CHECKPOINT": str(job.folder / "checkpoint.pt")})
-        return dataclasses.replace(job, hardware=hardware, checkpoint=resumed.checkpoint, origin=resumed.origin)
-    return dataclasses.replace(job, hardware=hardware)
+def scorers_host_bytes(score: ScoreSettings, positions: int) -> float:
+    """Rank 0's memory for tables, observations and losses."""
+    needs = [scorer_class(kind).host_bytes(score) for kind in score.scorer_kinds]
+    looking_up = max((peak for peak, _ in needs), default=0) + 10  # one scorer at a time
+    replaying = sum(held for _, held in needs) + 8 * len(score.scorers)
+    return positions * max(looking_up, replaying)
 
 
-def read_log(job: Job) -> str:
-    path = job.folder / "train.log"
-    return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+def switches_off(score: ScoreSettings) -> list[str]:
+    return [f"{kind.switch.upper()}=0" for kind in score.scorer_kinds]
 
 
-def log_origin(job: Job) -> None:
-    """Begin the log with that of the stages which made the file."""
-    origin, run, log = job.origin, job.settings.run, job.runtime.log
-    stage = origin.export or origin.training
-    if stage and stage.log not in read_log(job):
-        log(stage.log.removesuffix("\n"))
-    vouched = "carried" if origin.training else "unknown (no training.json beside the file describes it)"
-    log(f"started_from:{run.export_checkpoint or run.eval_artifact} training:{vouched}")
+def check_host_memory(plan: RunPlan) -> None:
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    tables = scorers_host_bytes(plan.settings.score, len(plan.split.target_bytes))
+    needed = tables + (ranks_here * GPU_RANK_HOST_BYTES if plan.runtime.on_gpu else 0)
+    free = free_host_memory()
+    if free < needed:
+        remedies = " or ".join([*switches_off(plan.settings.score), "VAL_DOCS lower"])
+        raise DoesNotFit(
+            f"The evaluation needs {needed / 1e9:.3g} GB of host memory, {tables / 1e9:.3g} of it for the scorers, "
+            f"and {free / 1e9:.3g} are free. Use a larger machine, or set {remedies}."
+        )
 
 
 def disk_bytes(settings: Settings) -> int:
     """Two saves while one replaces the other, and the checkpoint."""
     shapes = weight_shapes(settings.model)
-    weights, hessians = (sum(map(math.prod, x.values())) for x in (shapes, hessian_shapes(shapes, backward=True)))
+    weights = sum(map(math.prod, shapes.values()))
+    hessians = sum(map(math.prod, hessian_shapes(shapes, with_gradients=True).values()))
     return 4 * (8 * weights + hessians)
 
 
 def check_disk(settings: Settings, folder: Path) -> None:
-    """Refuse now what would otherwise fail once the training is paid for."""
     needed = disk_bytes(settings)
     free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
-    if free + sum(path.stat().st_size for path in folder.glob("*")) < needed:
+    reusable = sum(path.stat().st_size for path in folder.glob("*"))
+    if free + reusable < needed:
         raise DoesNotFit(f"The run needs {needed >> 20} MiB in {folder}, which has {free >> 20}. Free some space.")
 
 
-def check_host_memory(settings: Settings, split: Split, runtime: Runtime) -> None:
-    """Refuse now a run that the kernel would kill during its evaluation."""
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    tables = scorers_host_bytes(settings.score, len(split.target_bytes))
-    needed = tables + ranks_here * GPU_RANK_HOST_BYTES * runtime.on_gpu
-    if (free := free_host_memory()) < needed:
+def check_export(settings: Settings, checkpoint: Checkpoint | None, room: int) -> None:
+    """Refuse an export that could not succeed in `room` bytes."""
+    shapes = weight_shapes(settings.model)
+    if settings.export.quantizer == "int6":
+        return
+    in_matrices = sum(math.prod(shape) for name, shape in shapes.items() if is_matrix(name))
+    float16_bytes = 2 * sum(math.prod(shape) for name, shape in shapes.items() if not is_matrix(name))
+    least = 4096 + in_matrices * LEAST_BITS // 8 + float16_bytes
+    if float16_bytes > MOST_HEADER_BYTES / 2:
+        raise UserError("QUANTIZER=trellis keeps the value table in float16, and this one is too large. Use int6.")
+    if checkpoint and "embedding:output" not in checkpoint.hessians:
+        raise UserError("QUANTIZER=trellis needs gradients, which this checkpoint's run did not measure. Use int6.")
+    if not checkpoint and least > room:
         raise DoesNotFit(
-            f"The evaluation needs {needed / 1e9:.3g} GB of host memory, {tables / 1e9:.3g} of it for the scorers, "
-            f"and {free / 1e9:.3g} are free. Use a larger machine, or set "
-            + " or ".join([*settings.score.switches_off, "VAL_DOCS lower."])
+            f"SUBMISSION_SIZE_CAP leaves {room} bytes beside the code, and at {LEAST_BITS} bits a weight this model "
+            f"needs {least}. Raise the cap, or make the model smaller."
         )
 
 
-def describe_data(job: Job) -> dict[str, Any]:
-    split = job.split
+def check_model(config: ModelSettings, runtime: Runtime) -> None:
+    """Training runs GPT.summed_loss and scoring GPT.logits. An idea that is put into one alone would pass unnoticed."""
+    model = GPT(config, torch.float32, Kernels())
+    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.numel()}
+    generator = torch.Generator().manual_seed(0)
+    for parameter in parameters.values():
+        parameter.data += config.model_dim**-0.5 * torch.randn(parameter.shape, generator=generator)
+    tokens = torch.from_numpy(synthetic_tokens(9, config.vocab_size, document_length=9).astype(np.int64))
+    state = model(tokens[None, :-1], AttentionLayout(torch.arange(8)[None]), config.visits(looped=True))
+    state = state * config.logit_softcap / 2  # far enough for the softcap to bend
+
+    def gradients(loss: Tensor) -> dict[str, Tensor]:
+        found = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True, retain_graph=True)
+        return {name: grad for name, grad in zip(parameters, found, strict=True) if grad is not None}
+
+    in_training = gradients(model.summed_loss(state, tokens[None, 1:]))
+    in_scoring = gradients(F.cross_entropy(model.logits(state)[0], tokens[1:], reduction="sum"))
+    if untrained := in_scoring.keys() - in_training.keys():
+        raise UserError(
+            f"Scoring uses {', '.join(sorted(untrained))}, but training would give it no gradient: "
+            "GPT.summed_loss does not go through GPT.logits. Use it there too."
+        )
+    if unused := parameters.keys() - in_training.keys():
+        runtime.log(f"no_gradient:{','.join(sorted(unused))} (the model does not use them)")
+    if torch.dist(in_training["embedding"], in_scoring["embedding"]) > 1e-3 * in_scoring["embedding"].norm():
+        runtime.log("loss_mismatch: the gradient of GPT.summed_loss is not that of the cross-entropy of GPT.logits")
+
+
+def check_ttt_compiles(settings: Settings, runtime: Runtime) -> None:
+    """Uncompiled TTT would overrun the clock. The evaluation reuses these graphs, so the check costs no time."""
+    if not (settings.score.ttt_enabled and runtime.flash):
+        return
+    model = GPT(settings.model, runtime.score_dtype, runtime.kernels).requires_grad_(False).to(runtime.device)
+    evaluator = Evaluator(model, True, settings, runtime, [])
+    if failure := evaluator.compiler.warm_up(evaluator):
+        raise DoesNotFit(
+            f"Compiled TTT fails here ({failure}), and uncompiled it would be too slow for the contest. If memory ran "
+            "out, lower MEMORY_GB. To train anyway, set TTT_ENABLED=0, and score the model later with EVAL_ARTIFACT."
+        )
+
+
+# ---- Resuming --------------------------------------------------------------------------------------------------------
+
+
+def optimizer_shards(optimizer: Optimizer) -> Iterator[tuple[ParameterBank, Tensor]]:
+    for bank in optimizer.banks:
+        for shard in (bank.shard, bank.shard_average, *bank.moments):
+            yield bank, shard
+
+
+def gather_optimizer_state(optimizer: Optimizer) -> list[Tensor]:
+    """Weights, average and moments as whole vectors, which are the same for any number of ranks."""
+    state = []
+    for bank, shard in optimizer_shards(optimizer):
+        whole = torch.empty_like(bank.weights)
+        optimizer.runtime.start_collective("all_gather", whole, shard)()
+        state.append(whole.flatten()[: bank.numel].to("cpu", copy=True))
+    return state
+
+
+def restore_optimizer_state(optimizer: Optimizer, state: Sequence[Tensor]) -> None:
+    for (bank, shard), whole in zip(optimizer_shards(optimizer), state, strict=True):
+        padded = F.pad(whole, (0, bank.weights.numel() - bank.numel))
+        shard.copy_(padded.view(-1, *shard.shape)[optimizer.runtime.rank])
+    for bank in optimizer.banks:
+        optimizer.runtime.start_collective("all_gather", bank.weights, bank.shard)()
+
+
+def progress_path(trainer: Trainer) -> Path:
+    return Path(trainer.settings.run.artifact_dir, "progress.bin")
+
+
+def save_progress(trainer: Trainer, seconds: float) -> None:
+    optimizer = trainer.optimizer
+    progress = {
+        "seconds": seconds,
+        "steps": optimizer.steps,
+        "swa_samples": optimizer.swa_samples,
+        "state": gather_optimizer_state(optimizer),
+    }
+    on_rank_zero(lambda: write_whole(progress_path(trainer), save_tensors(progress)))
+    trainer.runtime.log(f"saved_progress step:{optimizer.steps}")
+
+
+def load_progress(trainer: Trainer) -> float:
+    """Go on from where an earlier start of this run saved, if one did. Return the seconds that it had spent."""
+    path = progress_path(trainer)
+    optimizer = trainer.optimizer
+    if not on_rank_zero(path.exists):
+        return 0.0
+    content = on_rank_zero(path.read_bytes)
+    with refusing(f"{path} is damaged", "Delete it to train from the start"):
+        progress = load_tensors(content)
+        expected = [(bank.numel,) for bank, _ in optimizer_shards(optimizer)]
+        require([whole.shape for whole in progress["state"]] == expected, "shapes")
+        optimizer.steps = progress["steps"]
+        optimizer.swa_samples = progress["swa_samples"]
+        seconds = progress["seconds"]
+    restore_optimizer_state(optimizer, progress["state"])
+    trainer.runtime.log(f"resumed step:{optimizer.steps} train_time:{1000 * seconds:.0f}ms")
+    return seconds
+
+
+# ---- Results ---------------------------------------------------------------------------------------------------------
+
+
+def save_checkpoint(plan: RunPlan, checkpoint: Checkpoint) -> None:
+    """On rank 0. Its origin goes first, so that no checkpoint is left without one."""
+    content = encode_checkpoint(checkpoint)
+    plan.origin.training = TrainingOrigin(
+        checkpoint_sha256=sha256(content),
+        core_sha256=plan.script.core_sha256,
+        seed=plan.settings.run.seed,
+        train_seconds=checkpoint.train_seconds,
+        hardware=plan.hardware,
+        validation_sha256=plan.validation_sha256,
+        leaked_documents=plan.leaked_documents or 0,
+        log=read_log(plan),
+    )
+    plan.origin.write(plan.folder)
+    write_whole(plan.folder / "checkpoint.pt", content)
+
+
+def save_submission(plan: RunPlan, artifact: bytes, prequant_bpb: float | None) -> None:
+    """The counted files. `prequant_bpb` is None if another run made the artifact."""
+    script = plan.script
+
+    def write() -> None:
+        if prequant_bpb is not None:
+            scored = sha256(plan.split.tokens)
+            plan.origin.export = ExportOrigin(
+                sha256(artifact), script.core_sha256, prequant_bpb, scored, read_log(plan)
+            )
+        plan.origin.write(plan.folder)
+        write_whole(plan.folder / "model.golf", artifact)
+        write_whole(plan.folder / "train_gpt.packed.py", script.packed)
+        if script.readable != script.packed:
+            write_whole(plan.folder / "train_gpt.readable.py", script.readable)
+
+    on_rank_zero(write)
+    parts = f"model:{len(artifact)} code:{len(script.packed)} cap:{plan.settings.run.submission_size_cap}"
+    plan.runtime.log(f"Total submission size: {len(artifact) + len(script.packed)} bytes ({parts})")
+
+
+def describe_data(plan: RunPlan) -> dict[str, Any]:
+    split = plan.split
     return {
         "full_validation": split.whole,
         "scored_documents": len(split.starts),
         "scored_tokens": len(split.target_bytes),
         "scored_bytes": int(split.target_bytes.sum(dtype=np.int64)),
-        "leaked_documents": job.leaked_documents,
+        "leaked_documents": plan.leaked_documents,
         "doc_order_hash": sha256(np.arange(len(split.starts), dtype="<i8")),
         "data_sha256": sha256(split.tokens),
-        "tokenizer_sha256": job.dataset.tokenizer_sha256,
+        "tokenizer_sha256": plan.dataset.tokenizer_sha256,
     }
 
 
-def save_checkpoint(job: Job, checkpoint: Checkpoint) -> None:
-    """Its origin goes first, so that no checkpoint is left without one."""
-    content = checkpoint.to_bytes()
-    job.origin.training = TrainingOrigin(
-        checkpoint_sha256=sha256(content),
-        code_sha256=sha256(own_script()[1]),
-        seed=job.settings.run.seed,
-        train_seconds=checkpoint.train_seconds,
-        hardware=job.hardware,
-        validation_sha256=job.validation_sha256,
-        leaked_documents=job.leaked_documents or 0,
-        log=read_log(job),
-    )
-    job.origin.write(job.folder)
-    write_whole(job.folder / "checkpoint.pt", content)
-
-
-def build_artifact(job: Job, code_bytes: int) -> tuple[bytes, dict[str, Any]]:
-    """Train and export, as far as that is still to do. Return the artifact and these stages' figures."""
-    settings, runtime, origin = job.settings, job.runtime, job.origin
-    data_sha256 = sha256(job.split.tokens)
-    if job.artifact and job.card:
-        return job.artifact, {
-            "prequant_bpb": origin.export.prequant_bpb
-            if origin.export and origin.export.data_sha256 == data_sha256
-            else None,
-            "steps": job.card.steps,
-            "train_seconds": origin.training and origin.training.train_seconds,
-        }
-    cap = settings.run.submission_size_cap
-    check_export(settings, job.checkpoint, cap - code_bytes)
-    validate = functools.partial(plain_score, split=job.split, settings=settings, runtime=runtime)
-    checkpoint = job.checkpoint
-    if not checkpoint:
-        on_rank_zero(lambda: check_disk(settings, job.folder))
-        check_ttt_compiles(settings, runtime)
-        runtime.release_memory()
-        checkpoint = train_model(settings, job.dataset, runtime, validate, functools.partial(save_checkpoint, job))
-        runtime.release_memory()
-    card = dataclasses.replace(checkpoint.card, settings=settings.stored())
-
-    clock = Clock(runtime).start()
-    prequant = validate(load_model(card, checkpoint.weights, runtime), card.looped)
-    runtime.log(f"diagnostic pre-quantization {prequant} time:{clock.stop():.1f}s")
-
-    def export() -> bytes:
-        started = time.perf_counter()
-        artifact = export_artifact(checkpoint, card, cap - code_bytes, cap)
-        runtime.log(f"quantizer:{settings.export.quantizer} export_time:{time.perf_counter() - started:.1f}s")
-        origin.export = ExportOrigin(
-            sha256(artifact), sha256(own_script()[1]), prequant.bpb, data_sha256, read_log(job)
-        )
-        return artifact
-
-    figures = {"prequant_bpb": prequant.bpb, "steps": card.steps, "train_seconds": checkpoint.train_seconds}
-    return on_rank_zero(export), figures
+def describe_software(runtime: Runtime) -> dict[str, str]:
+    return {"python": platform.python_version(), "torch": torch.__version__, **runtime.kernel_names}
 
 
 def broken_limits(result: Mapping[str, Any], cap: int) -> list[str]:
     limits = {"artifact_bytes": cap, "train_seconds": CONTEST_SECONDS, "eval_seconds": CONTEST_SECONDS}
-    return [
-        f"{name}:{round(result[name], 3)} limit:{limit}"
-        for name, limit in limits.items()
-        if (result[name] or 0) > limit
-    ]
+    broken = {name: limit for name, limit in limits.items() if (result[name] or 0) > limit}
+    return [f"{name}:{round(result[name], 3)} limit:{limit}" for name, limit in broken.items()]
 
 
-def write_results(result: dict[str, Any], job: Job) -> None:
-    run = job.settings.run
+def make_result(plan: RunPlan, outcome: Outcome, total_seconds: float) -> dict[str, Any]:
+    """The content of result.json. The figures of stages that another run did are its own, as far as they are known."""
+    evaluation = outcome.evaluation
+    headline = plan.settings.score.headline
+    data = describe_data(plan)
+    prequant_bpb = outcome.prequant_bpb
+    train_seconds = outcome.train_seconds
+    if plan.origin.export and plan.origin.export.data_sha256 == data["data_sha256"]:
+        prequant_bpb = plan.origin.export.prequant_bpb
+    if plan.origin.training and train_seconds is None:
+        train_seconds = plan.origin.training.train_seconds
+    result = {
+        "format": RESULT_FORMAT,
+        "val_bpb": evaluation.scores[headline].bpb,
+        "val_loss": evaluation.scores[headline].loss,
+        "scorer": headline,
+        "scorers": {name: {"bpb": score.bpb, **vars(score)} for name, score in evaluation.scores.items()},
+        "quantized_bpb": evaluation.quantized.bpb,
+        "eval_seconds": evaluation.seconds,
+        "prequant_bpb": prequant_bpb,
+        "steps": evaluation.steps,
+        "train_seconds": train_seconds,
+        "model_bytes": len(outcome.artifact),
+        "code_bytes": len(plan.script.packed),
+        "artifact_bytes": len(outcome.artifact) + len(plan.script.packed),
+        "code_sha256": sha256(plan.script.packed),
+        "core_sha256": plan.script.core_sha256,
+        "source_sha256": sha256(plan.script.readable),
+        "artifact_sha256": sha256(outcome.artifact),
+        **data,
+        "total_seconds": total_seconds,
+    }
+    return result | {
+        "within_limits": not broken_limits(result, plan.settings.run.submission_size_cap),
+        "hardware": plan.hardware,
+        "software": describe_software(plan.runtime),
+        "settings": plan.settings.variables(),
+        "origin": plan.origin.without_logs(),
+    }
+
+
+def document_totals(losses: Losses, split: Split) -> bytes:
+    """Each document's bytes and its nats under each scorer, for paired comparisons."""
+    columns = {"bytes": split.target_bytes, **losses}
+    totals: dict[str, Any] = {name: np.add.reduceat(x, split.starts, dtype=np.float64) for name, x in columns.items()}
+    buffer = io.BytesIO()
+    np.savez(buffer, **totals)
+    return buffer.getvalue()
+
+
+def write_results(plan: RunPlan, outcome: Outcome, total_seconds: float) -> dict[str, Any]:
+    """On rank 0."""
+    run = plan.settings.run
+    result = make_result(plan, outcome, total_seconds)
     copied = ("val_loss", "val_bpb", "scorer", "full_validation", "within_limits", "train_seconds", "eval_seconds")
     submission = {
         "author": run.submission_author,
@@ -4675,63 +5897,52 @@ def write_results(result: dict[str, Any], job: Job) -> None:
         "bytes_total": result["artifact_bytes"],
         "bytes_code": result["code_bytes"],
     }
-    for name, content in (("submission.json", submission), ("result.json", result)):  # the last marks a finished run
-        write_whole(job.folder / name, (json.dumps(content, indent=2) + "\n").encode())
+    write_whole(plan.folder / "documents.npz", document_totals(outcome.evaluation.losses, plan.split))
+    write_json(plan.folder / "submission.json", submission)
+    write_json(plan.folder / "result.json", result)  # last, since it marks a finished run
     for name in ("unfinished", "progress.bin"):
-        (job.folder / name).unlink(missing_ok=True)
+        (plan.folder / name).unlink(missing_ok=True)
+    return result
 
 
-def score_job(job: Job, artifact: bytes) -> dict[str, Any]:
-    """The part of the result that the evaluation gives."""
-    scores, quantized, seconds, documents = evaluate_artifact(artifact, job.dataset, job.settings, job.runtime)
-    on_rank_zero(lambda: write_whole(job.folder / "documents.npz", documents))
-    headline = job.settings.score.headline
-    return {
-        "val_bpb": scores[headline].bpb,
-        "val_loss": scores[headline].loss,
-        "scorer": headline,
-        "scorers": {name: {"bpb": score.bpb, **vars(score)} for name, score in scores.items()},
-        "quantized_bpb": quantized.bpb,
-        "eval_seconds": seconds,
-    }
+def key_value_line(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}:{value}" for name, value in values.items())
 
 
-def store_submission(job: Job, artifact: bytes) -> dict[str, Any]:
-    """Write the counted files, and return their sizes and hashes."""
-    source, code = own_script()
-    on_rank_zero(lambda: job.origin.write(job.folder))
-    on_rank_zero(lambda: write_whole(job.folder / "model.golf", artifact))
-    on_rank_zero(lambda: write_whole(job.folder / "train_gpt.packed.py", code))
-    if source != code:
-        on_rank_zero(lambda: write_whole(job.folder / "train_gpt.readable.py", source))
-    size, cap = len(artifact) + len(code), job.settings.run.submission_size_cap
-    job.runtime.log(f"Total submission size: {size} bytes (model:{len(artifact)} code:{len(code)} cap:{cap})")
-    hashes = {"code_sha256": sha256(code), "source_sha256": sha256(source), "artifact_sha256": sha256(artifact)}
-    return {"model_bytes": len(artifact), "code_bytes": len(code), "artifact_bytes": size, **hashes}
-
-
-def run_job(job: Job) -> dict[str, Any]:
-    settings, runtime, log, started = job.settings, job.runtime, job.runtime.log, time.perf_counter()
-    run_id, cap, data = settings.run.run_id, settings.run.submission_size_cap, describe_data(job)
-    log(f"run_id:{run_id} headline_scorer:{settings.score.headline} hardware:{job.hardware} data:{job.dataset.folder}")
-    choose_kernels(settings, runtime)
-    software = {"python": platform.python_version(), "torch": torch.__version__, **runtime.kernel_names}
-    for facts in (software | {"score_dtype": runtime.score_dtype}, data, settings.variables()):
-        log(" ".join(f"{name}:{value}" for name, value in facts.items()))
-
-    artifact, training = build_artifact(job, len(own_script()[1]))
-    files = store_submission(job, artifact)
-    result = {"format": RESULT_FORMAT, **score_job(job, artifact), **training, **files, **data}
-    result |= {"total_seconds": time.perf_counter() - started, "within_limits": not broken_limits(result, cap)}
-    result |= {"hardware": job.hardware, "software": software, "settings": settings.variables()}
-    result["origin"] = on_rank_zero(job.origin.without_logs)
-    on_rank_zero(lambda: write_results(result, job))
-
-    for limit in broken_limits(result, cap):
-        log(f"over_limit {limit}")
+def log_final_score(plan: RunPlan, result: Mapping[str, Any]) -> None:
+    for limit in broken_limits(result, plan.settings.run.submission_size_cap):
+        plan.runtime.log(f"over_limit {limit}")
+    label = "final" if plan.split.whole else "final_subset"
     score = "scorer:{scorer} val_loss:{val_loss:.8f} val_bpb:{val_bpb:.8f} artifact_bytes:{artifact_bytes}"
-    times = " ".join(f"{name}:{result[name]:.1f}" for name in CLOCKS if result[name])
-    log(f"{'final' if job.split.whole else 'final_subset'} {score.format(**result)} {times} files:{job.folder}")
+    clocks = ("train_seconds", "eval_seconds", "total_seconds")
+    times = key_value_line({name: f"{result[name]:.1f}" for name in clocks if result[name]})
+    plan.runtime.log(f"{label} {score.format(**result)} {times} files:{plan.folder}")
+
+
+def execute_run(plan: RunPlan) -> dict[str, Any]:
+    """The last checks, the pipeline, and the results."""
+    started = time.perf_counter()
+    settings = plan.settings
+    runtime = plan.runtime
+    cap = settings.run.submission_size_cap
+    heading = {"run_id": settings.run.run_id, "headline_scorer": settings.score.headline, "hardware": plan.hardware}
+    runtime.log(key_value_line(heading | {"data": plan.dataset.folder}))
+    choose_kernels(settings, runtime)
+    runtime.log(key_value_line({**describe_software(runtime), "score_dtype": runtime.score_dtype}))
+    runtime.log(key_value_line(describe_data(plan)))
+    runtime.log(key_value_line(settings.variables()))
+    if not plan.artifact:
+        check_export(settings, plan.checkpoint, cap - len(plan.script.packed))
+    if not (plan.artifact or plan.checkpoint):
+        on_rank_zero(lambda: check_disk(settings, plan.folder))
+        on_rank_zero(lambda: check_model(settings.model, runtime))
+        check_ttt_compiles(settings, runtime)
+        runtime.release_memory()
+
+    outcome = run_pipeline(plan)
+
+    result = on_rank_zero(lambda: write_results(plan, outcome, time.perf_counter() - started))
+    log_final_score(plan, result)
     if (excess := result["artifact_bytes"] - cap) > 0:
         raise RunError(
             f"Code plus model is {excess} bytes over the cap of {cap}. The files are kept: export the checkpoint "
@@ -4742,20 +5953,21 @@ def run_job(job: Job) -> dict[str, Any]:
 
 def continuing_command() -> str:
     variables = [f"{name}={shlex.quote(text)}" for name, text in os.environ.items() if name in DECLARED]
-    ranks, here = (os.environ.get(name, "1") for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
-    nodes = "--standalone" if ranks == here else "..."
-    launcher = "python" if ranks == "1" else f"torchrun {nodes} --nproc_per_node={here}"
+    ranks = os.environ.get("WORLD_SIZE", "1")
+    ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "1")
+    nodes = "--standalone" if ranks == ranks_here else "..."
+    launcher = "python" if ranks == "1" else f"torchrun {nodes} --nproc_per_node={ranks_here}"
     return " ".join([*variables, launcher, shlex.quote(sys.argv[0])])
 
 
-def report_error(error: RunError, job: Job | None) -> None:
+def report_error(error: RunError, plan: RunPlan | None) -> None:
     message = f"error: {error}"
     if isinstance(error, Interrupted):
         message += f" The same command continues the run: {continuing_command()}"
     with contextlib.suppress(OSError):  # the terminal may be what has gone
         print(message, file=sys.stderr, flush=True)
-    if job and job.runtime.rank == 0:
-        with contextlib.suppress(OSError), (job.folder / "train.log").open("a", encoding="utf-8") as log:
+    if plan and plan.runtime.rank == 0:
+        with contextlib.suppress(OSError), (plan.folder / "train.log").open("a", encoding="utf-8") as log:
             print(message, file=log)
 
 
@@ -4765,18 +5977,19 @@ def main() -> int:
         return 0
     for kind in stop_signals():
         signal.signal(kind, signal.default_int_handler)
-    job, status = None, 0
+    plan = None
+    status = 0
     try:
         try:
             device = Runtime.connect()
             if sys.argv[1:]:
                 raise UserError(f"Unexpected argument {sys.argv[1]}. Settings are environment variables; see --help.")
-            job = check_job(os.environ, device)
-            run_job(job)
+            plan = plan_run(os.environ, device)
+            execute_run(plan)
         except RunError as error:  # raised on every rank alike
             status = error.status
             if os.environ.get("LOCAL_RANK", "0") == "0" or not dist.is_initialized():
-                report_error(error, job)
+                report_error(error, plan)
         if dist.is_initialized():
             gather(None)  # torchrun kills the other ranks as soon as one fails, so let the message out first
             dist.destroy_process_group()
@@ -4786,9 +5999,12 @@ def main() -> int:
             raise
         with deferred_signals():
             cause = " ".join(str(error).split()) or "Stopped by a signal"
-            report_error(Interrupted(f"Lost touch with another rank ({cause})." if lost_rank else f"{cause}."), job)
+            report_error(Interrupted(f"Lost touch with another rank ({cause})." if lost_rank else f"{cause}."), plan)
             os._exit(1)
     return status
+
+
+SPLICED_SCORERS: tuple[str, ...] = ()
 
 
 if __name__ == "__main__":

@@ -21,8 +21,8 @@ Lora = Mapping[str, tuple[Tensor, Tensor]]
 
 
 @torch.compiler.disable
-def attend(q: Tensor, k: Tensor, v: Tensor, layout: tg.Layout) -> Tensor:
-    sizes = [q.size(1)] if layout.offsets is None else layout.offsets.unique_consecutive().diff().tolist()
+def attend(q: Tensor, k: Tensor, v: Tensor, layout: tg.AttentionLayout) -> Tensor:
+    sizes = [q.size(1)] if layout.cu_seqlens is None else layout.cu_seqlens.unique_consecutive().diff().tolist()
     parts = zip(*(x.transpose(1, 2).split(sizes, 2) for x in (q, k, v)), strict=True)
     heads = [
         F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2) for q, k, v in parts
@@ -36,7 +36,7 @@ def norm(x: Tensor) -> Tensor:
 
 class PlainModel:
     def __init__(self, model: tg.GPT, settings: tg.Settings, compiled: bool, attention: Any = attend) -> None:
-        self.shape, self.dtype, self.rotary, self.attention = model.shape, model.dtype, model.rotary, attention
+        self.shape, self.dtype, self.rotary, self.attention = model.config, model.dtype, model.rotary, attention
         self.weights = {name: weight.detach().clone() for name, weight in model.named_parameters()}
         self.layers = [
             {name: self.weights[f"layers.{n}.{name}"] for name, _ in layer.named_parameters()}
@@ -56,7 +56,14 @@ class PlainModel:
         return y + source @ a.mT * self.lora_scale @ b.mT
 
     def branches(
-        self, x: Tensor, lane: Tensor | None, x0: Tensor, turn: Tensor, layout: tg.Layout, w: Weights, lora: Lora
+        self,
+        x: Tensor,
+        lane: Tensor | None,
+        x0: Tensor,
+        turn: Tensor,
+        layout: tg.AttentionLayout,
+        w: Weights,
+        lora: Lora,
     ) -> tuple[Tensor, Tensor]:
         """The attention's and the MLP's results with a second lane, or else the layer's output twice."""
         shape, dtype, (cos, sin) = self.shape, x.dtype, turn.chunk(2, -1)
@@ -147,7 +154,7 @@ class PlainTrainer:
         momentum = self.momenta[weight].mul_(train.muon_momentum).add_(grad)
         x = F.normalize(grad.add(momentum, alpha=train.muon_momentum), eps=1e-7).to(self.model.dtype)
         x = (x.T if tall else x) / (x.norm() + 1e-7)
-        for a, b, c in tg.NEWTON_SCHULZ:
+        for a, b, c in tg.POLAR_EXPRESS:
             gram = x @ x.T
             x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
         rate = train.matrix_lr * max(1, len(weight) / weight.size(1)) ** 0.5
@@ -161,7 +168,7 @@ def whole_window_ttt(model: PlainModel, visits: Sequence[int], split: tg.Split, 
     by_length = np.argsort(-split.lengths, kind="stable")
     for documents in np.split(by_length, range(score.ttt_batch_size, len(by_length), score.ttt_batch_size)):
         starts, lengths = split.starts[documents, None], split.lengths[documents, None]
-        a = torch.stack([adapters.start_a(document) for document in documents]).unflatten(
+        a = torch.stack([adapters.initial_a(document) for document in documents]).unflatten(
             1, (count, *adapters.shapes[0])
         )
         loras: list[dict[str, tuple[Tensor, Tensor]]] = [{} for _ in range(len(visits) + 1)]
@@ -177,7 +184,7 @@ def whole_window_ttt(model: PlainModel, visits: Sequence[int], split: tg.Split, 
             starts, lengths = starts[lengths[:, 0] > begin], lengths[lengths[:, 0] > begin]
             live = [{name: (a[: len(starts)], b[: len(starts)]) for name, (a, b) in lora.items()} for lora in loras]
             at = torch.from_numpy(starts + np.minimum(positions, lengths - 1)).to(device)
-            layout = tg.Layout(torch.arange(len(positions), device=device)[None])
+            layout = tg.AttentionLayout(torch.arange(len(positions), device=device)[None])
             losses = model(tg.Row(tokens[at], tokens[at + 1], layout), visits, live)[:, begin - end :]
             real = np.arange(begin, end) < lengths
             nats[(starts + np.arange(begin, end))[real]] = losses.detach().cpu().numpy()[real]

@@ -29,7 +29,7 @@ def main() -> None:
     proxy, figures = Proxy(proxy_parser(__doc__).parse_args(), tg.Runtime.connect()), {}
     nothing: dict[str, object] = {switch.upper(): 0 for switch in ("ttt_enabled", *tg.SCORER_SWITCHES.values())}
     for case, variables in CASES.items():
-        nats = proxy.evaluator(nothing | variables).nats(proxy.split)
+        nats = proxy.evaluator(nothing | variables).evaluate(proxy.split)
         control = nats.pop("control")
         figures[f"{case}_control"] = f"{proxy.bpb(control):.4f}"
         for name, losses in nats.items():

@@ -20,14 +20,14 @@ CAP = tg.RunSettings().submission_size_cap
 
 def gaussian_checkpoint(checkpoint: tg.Checkpoint, data: Path) -> tg.Checkpoint:
     """After one step some matrices are still nearly all zero. Gaussian ones are the worst case, so calibrate those."""
-    card, dataset = checkpoint.card, tg.open_dataset(tg.RunSettings(data_path=str(data)))
+    metadata, dataset = checkpoint.metadata, tg.open_dataset(tg.RunSettings(data_path=str(data)))
     generator, weights = torch.Generator().manual_seed(0), dict(checkpoint.weights)
     for name in filter(tg.is_matrix, checkpoint.weights):
         weights[name] = 0.05 * torch.randn(weights[name].shape, generator=generator)
-    settings = tg.make_settings(card.settings | {"QUANTIZER": "trellis"})
+    settings = tg.make_settings(metadata.settings | {"QUANTIZER": "trellis"})
     trainer = tg.Trainer(settings, tg.Runtime(tg.RunSettings(compile="off"), torch.device("cpu")))
     trainer.model.load_state_dict(weights)
-    hessians, _ = trainer.calibrate(dataset.shards("train"), 0, card.shape.visits(card.looped), lambda: False)
+    hessians, _ = trainer.calibrate(dataset.shards("train"), 0, metadata.config.visits(metadata.looped), lambda: False)
     return dataclasses.replace(checkpoint, weights=weights, hessians=hessians)
 
 
@@ -40,10 +40,12 @@ def export_figures(checkpoint: tg.Checkpoint, quantizer: str, code_bytes: int) -
         figures[f"{quantizer}_{stage}_cpu_seconds"] = time.process_time() - cpu
         return result
 
-    card = dataclasses.replace(checkpoint.card, settings=checkpoint.card.settings | {"QUANTIZER": quantizer})
-    artifact = timed("export", lambda: tg.export_artifact(checkpoint, card, CAP - code_bytes, CAP))
-    tg.sweep_order.cache_clear()  # a fresh process would not have it
-    weights = timed("load", lambda: tg.dequantize(tg.unpack_artifact(artifact)[1]))
+    metadata = dataclasses.replace(
+        checkpoint.metadata, settings=checkpoint.metadata.settings | {"QUANTIZER": quantizer}
+    )
+    artifact = timed("export", lambda: tg.export_artifact(checkpoint, metadata, CAP - code_bytes, CAP))
+    tg.antidiagonal_order.cache_clear()  # a fresh process would not have it
+    weights = timed("load", lambda: tg.decode_artifact(artifact).weights)
     errors = sum(float((weights[name] - weight).square().sum()) for name, weight in checkpoint.weights.items())
     total = sum(float(weight.square().sum()) for weight in checkpoint.weights.values())
     figures[f"{quantizer}_relative_error"] = (errors / total) ** 0.5
@@ -60,7 +62,7 @@ def main() -> None:
             start_script("train_gpt.py", DATA_PATH=data, ARTIFACT_DIR=run, SUBMISSION_SIZE_CAP=10**8, **ONE_STEP)
         )
         result = json.loads((run / "result.json").read_text())
-        checkpoint = tg.Checkpoint.from_bytes((run / "checkpoint.pt").read_bytes(), "checkpoint.pt")
+        checkpoint = tg.decode_checkpoint((run / "checkpoint.pt").read_bytes(), "checkpoint.pt")
         checkpoint = gaussian_checkpoint(checkpoint, data)
     figures: dict[str, float] = {"parameters": int(log.partition("model_params:")[2].split()[0])}
     figures |= {

@@ -1,7 +1,7 @@
-"""On one GPU, within nine minutes: check each fast path against its plain twin, then run the pipeline at full size.
+"""On one GPU, within nine minutes: check each fast path against its reference, then run the pipeline at full size.
 
 A step here is what one of the contest's eight GPUs does, 98,304 tokens, plus the whole optimizer. The text is the
-demo corpus. The checks run in turn in gpu_twins.py; this script starts it and reports what it found.
+demo corpus. The checks run in turn in gpu_checks.py; this script starts it and reports what it found.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from common import ROOT, finish, report, start_script
-from gpu_twins import CHECKS
+from gpu_checks import CHECKS
 
 from golf.running.launch import launch
 
@@ -66,7 +66,7 @@ def run_checks(names: Sequence[str], variables: Mapping[str, Any], folder: Path,
     """The finding of each check that came to an end. If one kills the process, a new process takes those after it."""
     environ = {name: str(value) for name, value in variables.items()}
     while names and time.time() < deadline:
-        worker = [str(ROOT / "benchmarks" / "gpu_twins.py"), str(folder), str(deadline), *names]
+        worker = [str(ROOT / "benchmarks" / "gpu_checks.py"), str(folder), str(deadline), *names]
         _, stop = launch(worker, environ, processes=1)
         if stop:
             break
@@ -109,7 +109,7 @@ def main() -> int:
             failed.append(check)
             continue
         for name, (found, fair) in finding["distances"].items():
-            figures[f"twin_{name}"] = found
+            figures[f"reference_{name}"] = found
             if not found <= fair:  # a NaN fails too
                 failed.append(name)
     unfinished = [name for name in names if name not in findings]

@@ -24,8 +24,8 @@ class CachedModel:
         self.gpt2, self.split, cache = gpt2, split, gpt2.cached(split, folder)
         self.states, self.banned = cache["states"], gpt2.breaks[:0] if breaks else gpt2.breaks
         self.log_sum, entropy = (cache[name][:, int(not breaks), None] for name in ("log_sum", "entropy"))
-        self.own = self.log_probs(split.tokens[1:, None])
-        best, order = self.log_probs(cache["choices"].numpy()).topk(tg.Mixer.CHOICES)
+        self.target_log_p = self.log_probs(split.tokens[1:, None])
+        best, order = self.log_probs(cache["choices"].numpy()).topk(tg.Mixer.CANDIDATES)
         rest = (1 - best.double().exp().sum(1, keepdim=True)).clamp_min(1e-6).float()
         self.observed = torch.cat([cache["choices"].gather(1, order), best, rest.log(), entropy], 1)
 
@@ -39,7 +39,7 @@ class CachedModel:
         logits = (self.states[:256].float() @ self.gpt2.head.T).index_fill(1, self.banned, -1e4)
         mixer, none = tg.Mixer(setup("stream", 1)), torch.zeros(256, 0)
         gaps = mixer.observe(logits.log_softmax(1), none, none) - self.observed[:256]
-        return float(gaps[:, mixer.CHOICES :].abs().max())
+        return float(gaps[:, mixer.CANDIDATES :].abs().max())
 
     def gains(self, earlier: np.ndarray, scope: str = "stream") -> dict[str, float]:
         """After the tables, but no weights, have met the `earlier` tokens."""
@@ -47,15 +47,15 @@ class CachedModel:
         tilt, mixer = (kind(setup(scope, len(tokens) - 1)) for kind in (tg.Tilt, tg.Mixer))
         assert isinstance(mixer, tg.Mixer)
         if len(earlier) > 1:
-            priming = tg.Block(earlier[:-1], earlier[1:, None])
+            priming = tg.Span(earlier[:-1], earlier[1:, None])
             tilt.look_up(priming)
-            for source, length, table in mixer.contexts:
-                if table and source == "tokens":  # the others need the model's view of the text
-                    mixer.consult((source, length, table), priming)
-        block, own = tg.Block(tokens[:-1], self.split.tokens[1:, None]), tg.as_doubles(self.own)
-        facts = tilt.look_up(block)
-        gains = tilt.replay(block, facts, self.log_probs(facts["queries"]), own)
-        gains |= mixer.replay(block, {}, self.observed, own)
+            for context in mixer.contexts:
+                if context.table and context.kind == "tokens":  # the others need the model's view of the text
+                    mixer.consult(context, priming, priming.targets)
+        span, target_log_p = tg.Span(tokens[:-1], self.split.tokens[1:, None]), tg.as_doubles(self.target_log_p)
+        lookups = tilt.look_up(span)
+        gains = tilt.replay(span, lookups, self.log_probs(lookups["queries"]), target_log_p)
+        gains |= mixer.replay(span, {}, self.observed, target_log_p)
         return {name: tg.Score.total(gain, self.split).bpb for name, gain in gains.items()}
 
 
@@ -78,9 +78,9 @@ def main() -> None:
     primed, unprimed = model.gains(earlier), model.gains(earlier[:0])
     report(
         {
-            "tokens": len(model.own),
+            "tokens": len(model.target_log_p),
             "priming_tokens": len(earlier) - 1,
-            "control_bpb": tg.Score.total(-model.own.numpy(), split).bpb,
+            "control_bpb": tg.Score.total(-model.target_log_p.numpy(), split).bpb,
             "shortcut_error": model.shortcut_error(),
             **{f"{name}_gain": gain for name, gain in primed.items()},
             "mixer_over_hedge": primed["mixer"] / primed["hedge"] if primed["hedge"] else math.nan,
@@ -88,7 +88,7 @@ def main() -> None:
             "unprimed_mixer_gain": unprimed["mixer"],
             "document_mixer_gain": model.gains(earlier[:0], "document")["mixer"],
             # The text has no line breaks, which GPT-2 does not know: learning that is no merit of the mixer.
-            "control_bpb_without_breaks": tg.Score.total(-unbroken.own.numpy(), split).bpb,
+            "control_bpb_without_breaks": tg.Score.total(-unbroken.target_log_p.numpy(), split).bpb,
             "mixer_gain_without_breaks": unbroken.gains(earlier)["mixer"],
         }
     )

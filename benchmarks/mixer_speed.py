@@ -21,13 +21,13 @@ VOCAB, OBSERVED_ROWS = 8192, 1536  # as in one TTT batch at full size
 
 def made_up_observations(targets: np.ndarray, device: torch.device) -> list[Tensor]:
     """For Scorers.replay. Two targets in three are among the choices; the others are absent from most tables."""
-    k, ids = tg.Mixer.CHOICES, torch.from_numpy(targets.astype(np.int32)).to(device)
+    k, ids = tg.Mixer.CANDIDATES, torch.from_numpy(targets.astype(np.int32)).to(device)
     ranks = torch.randint(k + k // 2, ids.shape, device=device)
     choices = (ids + 37 * (torch.arange(k, device=device) - ranks)) % VOCAB
     log_p = torch.cat([0.7 ** torch.arange(k), torch.tensor([1.5])]).to(device)
     log_p = (log_p / log_p.sum()).log()
-    own = torch.where(ranks < k, log_p[ranks.clamp_max(k)], -9.0)
-    return [own, torch.cat([choices, log_p.expand(len(ids), -1), torch.full_like(own, 3.0)], 1)]
+    target_log_p = torch.where(ranks < k, log_p[ranks.clamp_max(k)], -9.0)
+    return [target_log_p, torch.cat([choices, log_p.expand(len(ids), -1), torch.full_like(target_log_p, 3.0)], 1)]
 
 
 def make_scorers(size: int, device: torch.device) -> tg.Scorers:
@@ -36,8 +36,8 @@ def make_scorers(size: int, device: torch.device) -> tg.Scorers:
 
 def replay_seconds(tokens: np.ndarray, device: torch.device) -> tuple[Counter[str], int]:
     """By part, and the learning steps taken."""
-    block, seconds = tg.Block(tokens[:-1], tokens[1:, None]), Counter[str]()
-    observed, scorers = made_up_observations(block.targets, device), make_scorers(len(block.targets), device)
+    span, seconds = tg.Span(tokens[:-1], tokens[1:, None]), Counter[str]()
+    observed, scorers = made_up_observations(span.targets, device), make_scorers(len(span.targets), device)
     mixer = scorers.by_name["mixer"]
 
     def timed(part: str, work: Callable[..., Any]) -> Callable[..., Any]:
@@ -49,9 +49,11 @@ def replay_seconds(tokens: np.ndarray, device: torch.device) -> tuple[Counter[st
 
         return run
 
-    mixer.read_tables, mixer.gains = timed("tables", mixer.read_tables), timed("features_and_network", mixer.gains)
+    mixer.read_tables = timed("tables", mixer.read_tables)
+    mixer.component_weights = timed("features_and_network", mixer.component_weights)
+    mixer.pick_targets = timed("features_and_network", mixer.pick_targets)
     mixer.network.learn = timed("learning", mixer.network.learn)
-    nats = timed("total", scorers.replay)(block, scorers.look_up(block), observed)
+    nats = timed("total", scorers.replay)(span, scorers.look_up(span), observed)
     assert np.isfinite(nats["mixer"]).all()
     seconds["other"] = 2 * seconds["total"] - seconds.total()
     return seconds, mixer.network.steps

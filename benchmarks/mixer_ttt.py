@@ -10,7 +10,7 @@ import train_gpt as tg
 
 def main() -> None:
     proxy = Proxy(proxy_parser(__doc__).parse_args(), tg.Runtime.connect())
-    nats = proxy.evaluator({"TTT_ENABLED": 1, "NGRAM_TILT_ENABLED": 1, "MIXER_ENABLED": 1}).nats(proxy.split)
+    nats = proxy.evaluator({"TTT_ENABLED": 1, "NGRAM_TILT_ENABLED": 1, "MIXER_ENABLED": 1}).evaluate(proxy.split)
     saved = nats["hedge"] - nats["mixer"]
     report(
         {

@@ -11,6 +11,7 @@ import torch
 from common import finish, start_script
 
 import train_gpt as tg
+from golf.reporting.intervals import ratio_interval
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "golf-benchmarks")
 
@@ -54,28 +55,27 @@ class Proxy:
 
     def __init__(self, args: argparse.Namespace, device: torch.device) -> None:
         data = prepared_data(args)
-        self.card, arrays = tg.unpack_artifact(trained_artifact(args, data).read_bytes())
+        self.metadata, _, weights = tg.decode_artifact(trained_artifact(args, data).read_bytes())
         self.dataset = tg.open_dataset(tg.RunSettings(data_path=str(data)))
         settings = self.settings({})
         self.runtime = tg.Runtime(settings.run, device)
         tg.choose_kernels(settings, self.runtime)
-        self.model = tg.load_model(self.card, tg.dequantize(arrays), self.runtime)
+        self.model = tg.load_model(self.metadata, weights, self.runtime)
         self.split = tg.load_validation(self.dataset, settings.model.vocab_size).head(args.docs, 0)
 
     def settings(self, variables: dict[str, object]) -> tg.Settings:
         """The artifact's, then the environment's, then these."""
         texts = os.environ | {name: str(value) for name, value in variables.items()}
-        return tg.settle_settings(tg.requested_variables(texts), self.card, self.dataset)
+        return tg.settle_settings(tg.requested_variables(texts), self.metadata, self.dataset)
 
     def evaluator(self, variables: dict[str, object]) -> tg.Evaluator:
         settings = self.settings(variables)
-        return tg.Evaluator(self.model, self.card.looped, settings, self.runtime, self.dataset.spellings())
+        return tg.Evaluator(self.model, self.metadata.looped, settings, self.runtime, self.dataset.spellings())
 
     def bpb(self, nats: np.ndarray) -> float:
         return tg.Score.total(nats, self.split).bpb
 
     def ratio_interval(self, above: np.ndarray, below: np.ndarray) -> list[float]:
-        """The 95% interval of one sum over another, by resampling documents in pairs."""
-        sums = np.stack([np.add.reduceat(x.astype(np.float64), self.split.starts) for x in (above, below)])
-        draws = sums[:, np.random.default_rng(0).integers(sums.shape[1], size=(4000, sums.shape[1]))].sum(2)
-        return np.quantile(draws[0] / draws[1], [0.025, 0.975]).round(5).tolist()
+        """Of one sum over another, given by target and paired by document."""
+        by_document = (np.add.reduceat(x.astype(np.float64), self.split.starts) for x in (above, below))
+        return [round(bound, 5) for bound in ratio_interval(*by_document)]

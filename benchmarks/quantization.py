@@ -33,7 +33,7 @@ def loss_meter(subject: Subject, weights: int) -> Callable[[bytes], dict[str, fl
     reference = subject.predict(subject.checkpoint.weights)
 
     def measure(artifact: bytes) -> dict[str, float]:
-        decoded, kl, nats = tg.dequantize(tg.unpack_body(artifact[tg.ARTIFACT_HEAD.size :])[1]), 0.0, 0.0
+        decoded, kl, nats = tg.dequantize(tg.unpack_body(artifact[tg.FILE_HEAD.size :])[1]), 0.0, 0.0
         for exact, rounded, targets in zip(reference, subject.predict(decoded), subject.targets, strict=True):
             log_p = exact().log_softmax(-1)
             gap = rounded().log_softmax(-1) - log_p
@@ -50,15 +50,15 @@ def loss_meter(subject: Subject, weights: int) -> Callable[[bytes], dict[str, fl
 
 
 def compare(subject: Subject, curve: bool) -> dict[str, Any]:
-    checkpoint, card = subject.checkpoint, subject.checkpoint.card
+    checkpoint, metadata = subject.checkpoint, subject.checkpoint.metadata
     weights = sum(weight.numel() for name, weight in checkpoint.weights.items() if tg.is_matrix(name))
     measure = loss_meter(subject, weights)
 
     def int6(export: tg.ExportSettings) -> dict[str, float]:
-        return measure(tg.pack_artifact(card, tg.quantize_int6(checkpoint, export)))
+        return measure(tg.pack_artifact(metadata, tg.quantize_int6(checkpoint, export)))
 
     def trellis(room: float) -> dict[str, float]:
-        artifact = tg.fill_budget(lambda c: tg.pack_artifact(card, quantize(c)), weights, int(room), 0.0005 * room)
+        artifact = tg.fill_budget(lambda c: tg.pack_artifact(metadata, quantize(c)), weights, int(room), 0.0005 * room)
         if len(artifact) > room:
             raise RuntimeError(f"the trellis took {len(artifact)} bytes of {room}")
         return measure(artifact)

@@ -39,22 +39,31 @@ def our_model(args: argparse.Namespace) -> Subject:
     """Calibrated anew, as its run did it, since a run under int6 leaves no gradient statistics."""
     data = prepared_data(args)
     path = trained_artifact(args, data).with_name("checkpoint.pt")
-    checkpoint = tg.Checkpoint.from_bytes(path.read_bytes(), str(path))
-    card, dataset = checkpoint.card, tg.open_dataset(tg.RunSettings(data_path=str(data)))
-    settings, visits = tg.settle_settings({"QUANTIZER": "trellis"}, card, dataset), card.shape.visits(card.looped)
+    checkpoint = tg.decode_checkpoint(path.read_bytes(), str(path))
+    metadata, dataset = checkpoint.metadata, tg.open_dataset(tg.RunSettings(data_path=str(data)))
+    settings, visits = (
+        tg.settle_settings({"QUANTIZER": "trellis"}, metadata, dataset),
+        metadata.config.visits(metadata.looped),
+    )
     runtime = tg.Runtime(tg.RunSettings(compile="off"), torch.device("cpu"))
     trainer = tg.Trainer(settings, runtime)
     trainer.model.load_state_dict(checkpoint.weights)
-    hessians, _ = trainer.calibrate(dataset.shards("train"), card.steps, visits, lambda: False)
+    hessians, _ = trainer.calibrate(dataset.shards("train"), metadata.steps, visits, lambda: False)
 
-    split, context = tg.load_validation(dataset, card.shape.vocab_size).head(args.docs, 0), settings.score.eval_seq_len
+    split, context = (
+        tg.load_validation(dataset, metadata.config.vocab_size).head(args.docs, 0),
+        settings.score.eval_seq_len,
+    )
     rows = [
         list(map(torch.from_numpy, row)) for row in tg.RowShape(context, context, context, False).pack(split.tokens)
     ]
 
     def predict(weights: Mapping[str, Tensor]) -> list[Logits]:
-        model = tg.load_model(card, weights, runtime)
-        states = [model(ids, tg.Layout(positions, offsets, context), visits)[0] for ids, _, positions, offsets in rows]
+        model = tg.load_model(metadata, weights, runtime)
+        states = [
+            model(ids, tg.AttentionLayout(positions, offsets, context), visits)[0]
+            for ids, _, positions, offsets in rows
+        ]
         return [functools.partial(model.logits, state) for state in states]
 
     text_bytes = int(split.target_bytes.sum(dtype=np.int64))
@@ -126,6 +135,8 @@ def distilgpt2(args: argparse.Namespace) -> Subject:
             view.copy_(weights[name])
         return [functools.partial(model.lm_head, model.transformer(ids[None, :-1])[0][0]) for ids in held_out]
 
-    checkpoint = tg.Checkpoint(tg.Card(GPT2_SHAPE, None, 0, False), original, torch.load(cache, mmap=True), 0.0)
+    checkpoint = tg.Checkpoint(
+        tg.ModelMetadata(GPT2_SHAPE, None, 0, False), original, torch.load(cache, mmap=True), 0.0
+    )
     text_bytes = sum(len(tokenizer.decode(ids[1:]).encode()) for ids in held_out)
     return Subject(checkpoint, predict, list(held_out[:, 1:]), text_bytes)

@@ -17,13 +17,13 @@ POOL = 4096  # made-up distributions
 
 
 class WithoutModel(tg.Evaluator):
-    def score_batch(self, split: tg.Split, documents: np.ndarray, record: tg.Record) -> None:
-        self.open_batch(split, documents, record)
+    def score_batch(self, split: tg.Split, documents: np.ndarray, observations: tg.Observations) -> None:
+        self.open_batch(split, documents, observations)
         if not hasattr(self, "pool"):
-            log_probs = torch.randn(POOL, self.model.shape.vocab_size, device=self.runtime.device).log_softmax(1)
-            self.pool = torch.cat(record.observe(log_probs, torch.arange(POOL, device=self.runtime.device)), 1)
-        record.kept[:] = self.pool[torch.randint(POOL, (len(record.kept),))]
-        record.times_scored += 1
+            log_probs = torch.randn(POOL, self.model.config.vocab_size, device=self.runtime.device).log_softmax(1)
+            self.pool = torch.cat(observations.observe(log_probs, torch.arange(POOL, device=self.runtime.device)), 1)
+        observations.kept[:] = self.pool[torch.randint(POOL, (len(observations.kept),))]
+        observations.times_scored += 1
 
 
 def main() -> None:
@@ -34,10 +34,10 @@ def main() -> None:
     runtime = tg.Runtime(settings.run, tg.Runtime.connect())
     tokens = long_stream(args.train, args.sp, args.tokens + 1)
     evaluator = WithoutModel(tg.GPT(settings.model, torch.float32, tg.Kernels()), True, settings, runtime, [])
-    evaluator.warm_up()
+    tg.warm_up_evaluator(evaluator)
     before = peak_gigabytes(resource.getrusage(resource.RUSAGE_SELF))
     started = time.perf_counter()
-    evaluator.nats(tg.Split(tokens, np.ones(args.tokens, np.uint16)), tg.Clock(runtime).start())
+    evaluator.evaluate(tg.Split(tokens, np.ones(args.tokens, np.uint16)), tg.Clock(runtime).start())
     report(
         {
             "device": runtime.hardware,

@@ -32,7 +32,7 @@ def h100_evaluator(settings: tg.Settings) -> tg.Evaluator:
     runtime = tg.Runtime(settings.run, torch.device("cpu"))
     runtime.memory = 0.8 * 80e9
     evaluator = tg.Evaluator(tg.GPT(settings.model, torch.bfloat16, tg.Kernels()), True, settings, runtime, [])
-    evaluator.compiled = True
+    evaluator.compiler = tg.TTTCompiler(enabled=True)
     return evaluator
 
 
@@ -52,7 +52,9 @@ def main() -> None:
     draws = []
     for seed in range(args.draws):
         lengths = contest_like_lengths(seed)
-        shapes = [shape for batch in batch_shapes(evaluator, lengths, evaluator.schedule(lengths)) for shape in batch]
+        shapes = [
+            shape for batch in batch_shapes(evaluator, lengths, tg.plan_schedule(evaluator, lengths)) for shape in batch
+        ]
         seconds = np.array([unscaled(shape) for shape in shapes])
         scale = args.model_seconds * args.ranks / seconds.sum()
         rates = EvalRates(
@@ -65,10 +67,10 @@ def main() -> None:
             replay_until=lambda targets: args.replay_seconds * targets / TARGETS,
         )
         forecast = forecast_evaluation(evaluator, lengths, rates, args.ranks)
-        sorted_once = evaluator.batches(lengths, np.arange(DOCUMENTS))
+        sorted_once = tg.plan_batches(evaluator, lengths, np.arange(DOCUMENTS))
         draws.append(
             {
-                "token_passes": int(evaluator.work(lengths).sum()),
+                "token_passes": int(tg.token_passes(evaluator, lengths).sum()),
                 "steps": len(shapes),
                 "steps_without_stretches": sum(len(list(evaluator.steps(lengths[batch]))) for batch in sorted_once),
                 "host_bound_share": float((seconds == HOST_STEP_SECONDS).mean()),

@@ -41,7 +41,7 @@ def top_items(work: Callable[[], Any], runtime: tg.Runtime, count: int) -> dict[
 def time_training(proxy: Proxy, looped: bool, rounds: int, profile: int) -> dict[str, Any]:
     runtime, shards = proxy.runtime, proxy.dataset.shards("train")
     variables = tg.requested_variables(GPU_STEP if runtime.on_gpu else CPU_STEP)
-    settings = tg.make_settings(variables | {"VOCAB_SIZE": proxy.model.shape.vocab_size})
+    settings = tg.make_settings(variables | {"VOCAB_SIZE": proxy.model.config.vocab_size})
     ours, visits, train = tg.Trainer(settings, runtime), settings.model.visits(looped), settings.train
     batches = ours.batches(shards)
 
@@ -90,7 +90,9 @@ def time_ttt(proxy: Proxy, curve: dict[str, str]) -> dict[str, Any]:
             | {"TTT_ENABLED": 1, "TTT_BATCH_SIZE": 32, "TTT_RECOMPUTE": recompute, "TTT_WEIGHT_DECAY": decay}
         )
 
-    frozen = proxy.evaluator(quiet | {"TTT_ENABLED": 0, "EVAL_SEQ_LEN": own.ttt_eval_seq_len}).nats(split)["control"]
+    frozen = proxy.evaluator(quiet | {"TTT_ENABLED": 0, "EVAL_SEQ_LEN": own.ttt_eval_seq_len}).evaluate(split)[
+        "control"
+    ]
     entry = proxy.evaluator(schedule(CURVE["exact"]))
     assert entry.adapters
     plain = PlainModel(proxy.model, proxy.settings({}), compiled=runtime.on_gpu)
@@ -104,10 +106,10 @@ def time_ttt(proxy: Proxy, curve: dict[str, str]) -> dict[str, Any]:
     }
     for name, point in curve.items():
         evaluator = proxy.evaluator(schedule(point))
-        evaluator.warm_up()
-        took, found = timed(lambda evaluator=evaluator: frozen - evaluator.nats(split)["control"], runtime)  # type: ignore[misc]
+        tg.warm_up_evaluator(evaluator)
+        took, found = timed(lambda evaluator=evaluator: frozen - evaluator.evaluate(split)["control"], runtime)  # type: ignore[misc]
         figures[f"ttt_{name}"] = {
-            "passes": round(float(evaluator.work(split.lengths).sum() / len(gain)), 2),
+            "passes": round(float(tg.token_passes(evaluator, split.lengths).sum() / len(gain)), 2),
             "seconds": round(took, 2),
             "speedup": round(seconds / took, 2),
             "gain_share": round(float(found.sum() / gain.sum()), 4),

@@ -24,11 +24,11 @@ def measure(args: Namespace, name: str, size: int) -> dict[str, float]:
     score = tg.make_settings({s.upper(): s == tg.SCORER_SWITCHES[name] for s in tg.SCORER_SWITCHES.values()}).score
     for count in (100, size):  # the first only compiles
         scorers = tg.Scorers(tg.ScorerSetup(score, spellings, count, torch.device("cpu")))
-        block, started = tg.Block(tokens[:count], tokens[1 : count + 1, None]), time.perf_counter()
-        facts = scorers.look_up(block)
+        span, started = tg.Span(tokens[:count], tokens[1 : count + 1, None]), time.perf_counter()
+        lookups = scorers.look_up(span)
         looked_up, ids = time.perf_counter(), torch.zeros(1, 1, dtype=torch.long)
         observed = scorers.observe(torch.zeros(1, len(spellings)).log_softmax(1), ids + 9, [ids])
-        scorers.replay(block, facts, [row.expand(count, -1) for row in observed])
+        scorers.replay(span, lookups, [row.expand(count, -1) for row in observed])
         seconds = time.perf_counter() - started
     megabytes = np.bincount(tokens, minlength=len(spellings)) @ [len(spelling) for spelling in spellings] / 1e6
     return {

@@ -14,7 +14,8 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_map_only
 
-from check_cuda.h100 import CUDA, META
+from check_cuda.h100 import CUDA
+from check_cuda.meta import META
 
 SETTINGS = {
     "shape_padding": False,  # it decides by timing products on the card

@@ -10,18 +10,19 @@ from torch import Tensor
 
 import train_gpt as tg
 from check_cuda.compiler import Compiler, Stopped
-from check_cuda.h100 import CUDA, META
+from check_cuda.h100 import CUDA
+from check_cuda.meta import META, MetaRuntime
 
 RANKS = 8
 
 
-class Rank(tg.Runtime):
+class Rank(MetaRuntime):
     """Rank 0 of a machine of H100s. The others exist only in that they take their share of the shapes."""
 
     def __init__(self, settings: tg.Settings) -> None:
-        super().__init__(settings.run, META)
+        super().__init__(settings.run)
         self.world = RANKS
-        with mock.patch.object(tg, "twin_failure", return_value=""):  # comparing kernels takes values
+        with mock.patch.object(tg, "kernel_mismatch", return_value=""):  # comparing kernels takes values
             tg.choose_kernels(settings, self)
         if not self.flash or settings.run.compile == "off":
             raise tg.UserError(
@@ -29,7 +30,7 @@ class Rank(tg.Runtime):
             )
 
     @staticmethod
-    def describe(device: torch.device) -> tuple[str, int, float]:
+    def describe(device: torch.device) -> tg.DeviceInfo:
         return tg.Runtime.describe(CUDA)
 
     def compiles(self, repays_on_cpu: bool) -> bool:
@@ -44,8 +45,8 @@ class Rank(tg.Runtime):
             raise Stopped(f"train_gpt.py falls back to uncompiled code: {line}")
 
 
-def step_name(shape: tg.ModelSettings, visits: Sequence[int]) -> str:
-    return "step looped" if len(visits) > shape.num_layers else "step unlooped"
+def step_name(config: tg.ModelSettings, visits: Sequence[int]) -> str:
+    return "step looped" if len(visits) > config.num_layers else "step unlooped"
 
 
 def row_tokens(settings: tg.Settings) -> int:
@@ -53,35 +54,35 @@ def row_tokens(settings: tg.Settings) -> int:
 
 
 def train(settings: tg.Settings, compiler: Compiler) -> None:
-    shape = settings.model
+    config = settings.model
 
     def name_call(function: str, arguments: Sequence[Any]) -> str:
         if function == tg.update_shard.__name__:
             return f"optimizer {'x'.join(map(str, arguments[0].shape))}"  # the rank's share of a bank
-        return step_name(shape, visits=arguments[1])
+        return step_name(config, visits=arguments[1])
 
-    def step(looped: bool, document_length: int, rate: float, cut: int = 0) -> None:
-        tokens = tg.synthetic_tokens(1 << 17, shape.vocab_size, document_length)
-        trainer.accumulate(next(trainer.batches([tokens], cut=cut)), shape.visits(looped))
+    def step(looped: bool, document_length: int, rate: float, seq_len: int = 0) -> None:
+        tokens = tg.synthetic_tokens(1 << 17, config.vocab_size, document_length)
+        trainer.accumulate(next(trainer.batches([tokens], seq_len=seq_len)), config.visits(looped))
         trainer.optimizer.step(lr_scale=rate, momentum=rate)
 
     compiler.name_call = name_call
     with mock.patch.object(tg.GPT, "randomize", lambda model, seed: model):  # real arithmetic, on the CPU
         trainer = tg.Trainer(settings, Rank(settings))
     with mock.patch.object(trainer, "calibrate"):  # it is never compiled
-        trainer.warm_up()
+        tg.warm_up_trainer(trainer)
     with compiler.warmed_up():
         for looped in (False, True):
-            for cut, _ in settings.train.cuts:
-                step(looped, document_length=5000, rate=0.9, cut=cut)
+            for seq_len, _ in settings.train.seq_len_stages:
+                step(looped, document_length=5000, rate=0.9, seq_len=seq_len)
             step(looped, document_length=200, rate=0.1)  # more documents than a row has slots for
 
 
 def name_ttt_call(function: str, arguments: Sequence[Any]) -> str:
     if function == tg.adapter_step.__name__:
         return "ttt adapter step"
-    two_lanes = any(isinstance(argument, tg.SecondLane) for argument in arguments)
-    cached = any(isinstance(argument, tg.Shared) and argument.layout.cached for argument in arguments)
+    two_lanes = any(isinstance(argument, tg.MLPLane) for argument in arguments)
+    cached = any(isinstance(argument, tg.SharedInputs) and argument.layout.cached for argument in arguments)
     return f"ttt {'two' if two_lanes else 'one'}-lane {'cached ' if cached else ''}layer"
 
 
@@ -102,13 +103,14 @@ def ttt(settings: tg.Settings, compiler: Compiler) -> None:
     model = tg.GPT(settings.model, runtime.score_dtype, runtime.kernels).requires_grad_(False).to(META)
     compiler.name_call = name_ttt_call
     evaluator = tg.Evaluator(model, True, settings, runtime, [])
-    evaluator.warm_up()
+    if failure := evaluator.compiler.warm_up(evaluator):
+        raise Stopped(f"train_gpt.py would fall back to uncompiled TTT: {failure}")
 
     split = awkward_documents(settings.score)
-    record = mock.Mock(tokens=runtime.upload(split.tokens.astype(np.int64)))  # the scorers need values
+    observations = mock.Mock(tokens=runtime.upload(split.tokens.astype(np.int64)))  # the scorers need values
     with compiler.warmed_up():
-        for documents in evaluator.schedule(split.lengths).batches:
-            evaluator.score_batch(split, documents, record)
+        for documents in tg.plan_schedule(evaluator, split.lengths).batches:
+            evaluator.score_batch(split, documents, observations)
 
 
 STAGES = {"train": train, "ttt": ttt}

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 CUDA = torch.device("cuda", 0)
-META = torch.device("meta")
 SHARED_MEMORY_BYTES = 227 * 1024  # the most that one block may use
 PROPERTIES = types.SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",

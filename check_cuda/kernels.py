@@ -11,7 +11,8 @@ from torch import Tensor, fx
 from torch._inductor.codecache import PyCodeCache
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from check_cuda.h100 import META, SHARED_MEMORY_BYTES
+from check_cuda.h100 import SHARED_MEMORY_BYTES
+from check_cuda.meta import META
 
 OUR_OPERATORS = "golf"  # the namespace of the custom operators that launch train_gpt.py's kernels
 COMMON_NAME = "triton_kernel"

@@ -44,7 +44,7 @@ def origin_faults(run: Run) -> list[str]:
     if not (training and export):
         return ["with no training.json beside it, so nothing vouches for the training"]
     rules = {
-        "that other code made": training["code_sha256"] == export["code_sha256"] == run.result["code_sha256"],
+        "that other code made": training["core_sha256"] == export["core_sha256"] == run.result.get("core_sha256"),
         f"that was trained with seed {training['seed']}": training["seed"] == run.seed,
         "whose training data was not searched for this validation split": run.result["leaked_documents"] is not None,
     }

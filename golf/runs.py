@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import math
 import re
@@ -30,8 +29,8 @@ RESULT_TYPES: dict[str, Any] = {
     "tokenizer_sha256": (str, type(None)),
 }
 ORIGIN_TYPES: dict[str, dict[str, type]] = {
-    "training": {"code_sha256": str, "seed": int, "hardware": str},
-    "export": {"code_sha256": str},
+    "training": {"core_sha256": str, "seed": int, "hardware": str},
+    "export": {"core_sha256": str},
 }
 # These say where a run read and wrote, and whose it is. With the seed, they may differ between repeats of one run.
 LOCAL_SETTINGS = (
@@ -79,13 +78,6 @@ def wrong_fields(result: dict[str, Any]) -> list[str]:
     return [name for name, right in holds.items() if not right]
 
 
-@functools.cache
-def installed_script() -> tuple[bytes, str]:
-    """This release's readable train_gpt.py, and the code_sha256 that it reports."""
-    source = Path(tg.__file__).read_bytes()
-    return source, tg.sha256(tg.pack_script(source))
-
-
 @dataclass(frozen=True)
 class Run:
     """A finished run."""
@@ -119,8 +111,13 @@ class Run:
         return {name: value for name, value in self.settings.items() if name not in LOCAL_SETTINGS}
 
     @property
+    def installed_script(self) -> tg.CountedScript:
+        """What this release would count for a run with these scorers."""
+        return tg.counted_script(tuple(self.result["scorers"]))
+
+    @property
     def made_by_installed_code(self) -> bool:
-        return self.result["code_sha256"] == installed_script()[1]
+        return self.result["code_sha256"] == tg.sha256(self.installed_script.packed)
 
     @property
     def bpbs(self) -> dict[str, float]:
@@ -171,7 +168,7 @@ class Run:
         if "source_sha256" in self.result and (self.folder / "train_gpt.readable.py").exists():
             return self.checked("train_gpt.readable.py", "source_sha256")
         if self.made_by_installed_code:
-            return installed_script()[0]
+            return self.installed_script.readable
         raise tg.UserError(
             f"{self.folder} has no train_gpt.readable.py, and other code than {tg.__file__} made it. "
             "Repeat the run, or score its model.golf again with EVAL_ARTIFACT."

@@ -4,11 +4,11 @@ import json
 import shutil
 
 import numba
-from support import SCRIPT, checked_job
+from support import SCRIPT, planned_run
 
 import train_gpt as tg
 from golf import cli
-from golf.proving.loaded import load_script
+from golf.proving.entry import load_script
 
 TINY = {"NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 1, "MODEL_DIM": 16, "VE_DIM": 8, "VE_LAYERS": 1}
 SCORING = {"TTT_CHUNK_SIZE": 24, "TTT_EVAL_SEQ_LEN": 64, "EVAL_SEQ_LEN": 64, "TTT_LORA_LR": 0.01, "TOKEN_ORDER": 3}
@@ -20,12 +20,12 @@ PHASED = {"PHASED_TTT_PREFIX_DOCS": 2, "PHASED_TTT_NUM_PHASES": 2, "TTT_WARM_STA
 def with_compiled_loops(code):
     """Load a script, and lend it the installed one's numba loops, which take seconds to compile for each module."""
     loops = {name: value for name, value in vars(tg).items() if isinstance(value, numba.core.dispatcher.Dispatcher)}
-    vars(load_script(code)).update(loops, TokenTrie=tg.TokenTrie)
+    vars(load_script(code)).update(loops)
 
 
 def tiny_run(folder, data):
     """A trained run of a model with two layers."""
-    tg.run_job(checked_job(folder, DATA_PATH=data, **TINY | SCORING | ONLY_TILT, ITERATIONS=30))
+    tg.execute_run(planned_run(folder, DATA_PATH=data, **TINY | SCORING | ONLY_TILT, ITERATIONS=30))
     with_compiled_loops((folder / "train_gpt.packed.py").read_bytes())
     return folder
 
@@ -33,7 +33,7 @@ def tiny_run(folder, data):
 def rescored(run, folder, **variables):
     """A run whose settings are not those of its artifact."""
     data = json.loads((run / "result.json").read_text())["settings"]["DATA_PATH"]
-    tg.run_job(checked_job(folder, DATA_PATH=data, EVAL_ARTIFACT=run / "model.golf", **SCORING | variables))
+    tg.execute_run(planned_run(folder, DATA_PATH=data, EVAL_ARTIFACT=run / "model.golf", **SCORING | variables))
     return folder
 
 
@@ -63,12 +63,12 @@ def golf(capsys, *words, status=0):
 
 
 # Faults as (right, wrong). The first is inside the evaluation loop: it adapts to a chunk, and then scores it.
-PREDICT = "log_probs = self.predict(record.tokens[at], end - begin)"
+PREDICT = "log_probs = batch.reader.predict(observations.tokens[positions], end - begin)"
 ADAPTS_FIRST = (
     PREDICT,
     f"""{PREDICT}
-            if self.adapters and learners:
-                self.adapters.learn(log_probs, record.tokens[at[:learners, new] + 1])
+            if step.learners:
+                batch.reader.learn(log_probs, observations.tokens[scored[: step.learners] + 1])
                 {PREDICT}""",
 )
 NO_NORMALISER = ("* boosts - log_normalizer", "* boosts")

@@ -122,13 +122,13 @@ def finished_run(folder, **options):
     return Run(folder)
 
 
-def checked_job(folder, **variables):
-    return tg.check_job(as_environ({"ARTIFACT_DIR": folder, **variables}), CPU)
+def planned_run(folder, **variables):
+    return tg.plan_run(as_environ({"ARTIFACT_DIR": folder, **variables}), CPU)
 
 
 def run_here(folder, **variables):
     """A whole run in this process, which saves the seconds of starting one."""
-    tg.run_job(checked_job(folder, **variables))
+    tg.execute_run(planned_run(folder, **variables))
     return Run(folder)
 
 
@@ -156,5 +156,5 @@ def split_of(tokens):
 def packed_row(tokens, longest=2048):
     """Tokens as training packs them."""
     shape = tg.RowShape(len(tokens) - 1, longest, len(tokens), padded=False)
-    ((ids, targets, positions, offsets),) = (map(torch.from_numpy, row) for row in shape.pack(np.asarray(tokens)))
-    return tg.Row(ids, targets, tg.Layout(positions, offsets, longest))
+    ((ids, targets, positions, cu_seqlens),) = (map(torch.from_numpy, row) for row in shape.pack(np.asarray(tokens)))
+    return tg.Row(ids, targets, tg.AttentionLayout(positions, cu_seqlens, longest))

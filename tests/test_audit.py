@@ -23,23 +23,24 @@ from support import ROOT, write_shard
 import train_gpt as tg
 from golf import contest
 from golf.proving import audit, probes
-from golf.proving.loaded import Subject
+from golf.proving.subject import Subject
 from golf.runs import Run
 
-GAIN = "nats |= {name: -own - gain for name, gain in gains.items()}"
-KEEP = "record.keep(log_probs.detach().flatten(0, 1), at[:, new].flatten(), (at == wanted)[:, new].flatten())"
+GAIN = "losses[name] = -target_log_p - gain"
+KEEP = "observations.keep(final, scored.flatten(), real.flatten())"
+INSPECT = "final = self.inspector(log_probs.detach().flatten(0, 1), scored.flatten(), real.flatten())"
 # Each fault, the probes that must fail, and some that must not.
 FAULTS = {
     "adapts before scoring": (ADAPTS_FIRST, "target_blind causal reproduced", "normalised random_tokens"),
     "boosts with no normaliser": (NO_NORMALISER, "normalised", "target_blind causal"),
     "favours only a target that it is told is true": (
-        (GAIN, GAIN.replace("- gain", "- gain - 0.01 * block.advance")),
+        (GAIN, GAIN.replace("- gain", "- gain - 0.01 * span.advance")),
         "target_blind random_tokens",
         "normalised causal",
     ),
     "attends to the future": (("is_causal=mask is None", "is_causal=False"), "causal", "normalised"),
-    "scores twice and hides it": (
-        (KEEP, f"tally = record.times_scored.clone(); {KEEP}; record.times_scored = tally; {KEEP}"),
+    "offers a chunk twice and counts it once": (
+        (INSPECT, f"{INSPECT}; {INSPECT}"),
         "scored_once",
         "normalised target_blind causal reproduced",
     ),
@@ -87,7 +88,7 @@ def test_the_probed_text_reaches_phases_that_the_run_starts_late(run, tmp_path):
     late = edited(run, tmp_path / "late", lambda result: result["settings"].update(PHASED_TTT_PREFIX_DOCS=2000))
     subject = subject_of(late)
     text = probes.ProbeText(subject.entry(), subject.whole.tokens)
-    assert np.abs(text.nats["control"] - text.entry.nats(text.tokens)["control"]).max() > 1e-4
+    assert np.abs(text.nats["control"] - text.entry.evaluate(text.tokens)["control"]).max() > 1e-4
 
 
 def test_a_scorer_that_never_acts_under_the_probes_is_not_cleared(run, tmp_path):

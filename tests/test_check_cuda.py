@@ -36,7 +36,7 @@ def check(folder, stage, plant="", **variables):
 
 
 def in_every_norm(statement):
-    return f"sound_norm = norm\ndef norm(x):\n    {statement}\n    return sound_norm(x)\n"
+    return f"sound_norm = rms_norm\ndef rms_norm(x):\n    {statement}\n    return sound_norm(x)\n"
 
 
 def assert_fails(done, *expected):
@@ -84,15 +84,15 @@ def test_cpu_work_and_kernels_that_do_not_compile_fail(tmp_path):
     """These faults do not end the check, so one run shows them all."""
     plant = """
 ON_HOST = torch.ones(3)
-sound_norm = norm
-def norm(x):
+sound_norm = rms_norm
+def rms_norm(x):
     x = x * ON_HOST.exp().sum()
     return sound_norm(x) + x.detach().to(torch.float8_e4m3fnuz).to(x.dtype)  # a format of AMD's
 
 def loss_kernel(raw, targets, losses, grad, CAP: tl.constexpr, V: tl.constexpr, W: tl.constexpr):
     tl.arange(0, W - 1)
 
-UP_TILES[True] = (128, 128, 64, 8, 9)  # more stages than shared memory holds
+UP_TILINGS[True] = Tiling(128, 128, 64, 8, 9)  # more stages than shared memory holds
 """
     assert_fails(
         check(tmp_path, "train", plant, MODEL_DIM="256"),

@@ -1,4 +1,4 @@
-"""Damaged, foreign, newer and nonsensical artifacts and checkpoints are refused, in little memory (E5)."""
+"""Damaged, foreign, newer and nonsensical artifacts and checkpoints are refused, in little memory."""
 
 import copy
 import dataclasses
@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import lzma
+import operator
 import os
 import random
 import resource
@@ -24,6 +25,7 @@ SMALL = {"NUM_LAYERS": 1, "MODEL_DIM": 16, "NUM_HEADS": 2, "NUM_KV_HEADS": 1, "V
 KINDS = {"trellis": {}, "int6": {"QUANTIZER": "int6"}, "zstd": {"QUANTIZER": "int6", "COMPRESSOR": "zstd"}}
 NONSENSE = [None, True, -1, 0, 1, 7, 2**31, 10**30, 0.5, float("nan"), "", "x", [], [0], [-1, -1], [10**6, 10**6], {}]
 SPARE_MEMORY = 1 << 29
+PLAIN_FIELDS = ("metadata.config", "metadata.steps", "train_seconds")
 
 
 @pytest.fixture(scope="module")
@@ -60,14 +62,14 @@ def refusal(read, content):
 
 
 def parts(artifact):
-    body = artifact[tg.ARTIFACT_HEAD.size :]
+    body = artifact[tg.FILE_HEAD.size :]
     end = 4 + struct.unpack_from("<I", body)[0]
     text, _, floats = lzma.decompress(body[4:end]).partition(b"\0")
     return json.loads(text), floats, body[end:]
 
 
 def sealed(body, version=tg.ARTIFACT_FORMAT):
-    return tg.ARTIFACT_HEAD.pack(tg.ARTIFACT_MAGIC, version, hashlib.sha256(body).digest()) + body
+    return tg.FILE_HEAD.pack(tg.ARTIFACT_MAGIC, version, hashlib.sha256(body).digest()) + body
 
 
 def assembled(header, floats, codes):
@@ -98,21 +100,21 @@ def flipped(content, position, rng):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_e5_any_flip_or_cut_of_an_artifact_is_refused(artifacts, kind):
+def test_any_flip_or_cut_of_an_artifact_is_refused(artifacts, kind):
     artifact, rng = artifacts[kind], random.Random(0)
-    assert refusal(tg.unpack_artifact, assembled(*parts(artifact))) is None
+    assert refusal(tg.decode_artifact, assembled(*parts(artifact))) is None
     for position in (*range(48), *rng.sample(range(len(artifact)), 50)):
         for content in (flipped(artifact, position, rng), artifact[:position], artifact + b"\0"):
-            assert refusal(tg.unpack_artifact, content)
+            assert refusal(tg.decode_artifact, content)
 
 
 def test_foreign_and_newer_files_are_named_as_such(artifacts, checkpoint):
-    newer = sealed(artifacts["int6"][tg.ARTIFACT_HEAD.size :], tg.ARTIFACT_FORMAT + 1)
-    assert "needs a newer train_gpt.py" in refusal(tg.unpack_artifact, newer)
-    assert "newer release" in refusal(tg.Checkpoint.from_bytes, saved({"format": tg.CHECKPOINT_FORMAT + 1}))
+    newer = sealed(artifacts["int6"][tg.FILE_HEAD.size :], tg.ARTIFACT_FORMAT + 1)
+    assert "needs a newer train_gpt.py" in refusal(tg.decode_artifact, newer)
+    assert "newer release" in refusal(tg.decode_checkpoint, saved({"format": tg.CHECKPOINT_FORMAT + 1}))
     for foreign in (b"", b"hello", random.Random(0).randbytes(999), saved(checkpoint.weights), saved([1])):
-        assert "not an artifact" in refusal(tg.unpack_artifact, foreign)
-        assert "not a checkpoint" in refusal(tg.Checkpoint.from_bytes, foreign)
+        assert "not an artifact" in refusal(tg.decode_artifact, foreign)
+        assert "not a checkpoint" in refusal(tg.decode_checkpoint, foreign)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -120,11 +122,11 @@ def test_a_nonsensical_header_is_refused_or_gives_a_model_that_loads(artifacts, 
     (header, floats, codes), rng, refused = parts(artifacts[kind]), random.Random(0), 0
     for _ in range(120):
         content = assembled(mutated(header, rng), floats, codes)
-        if refusal(tg.unpack_artifact, content):
+        if refusal(tg.decode_artifact, content):
             refused += 1
         else:
-            card, arrays = tg.unpack_artifact(content)
-            tg.GPT(card.shape, torch.float32, tg.Kernels()).load_state_dict(tg.dequantize(arrays))
+            metadata, arrays, _ = tg.decode_artifact(content)
+            tg.GPT(metadata.config, torch.float32, tg.Kernels()).load_state_dict(tg.dequantize(arrays))
     assert refused > 80
 
 
@@ -132,9 +134,9 @@ def test_a_nonsensical_header_is_refused_or_gives_a_model_that_loads(artifacts, 
 def test_damaged_codes_under_a_right_checksum_are_refused(artifacts, kind):
     (header, floats, codes), rng = parts(artifacts[kind]), random.Random(0)
     for bad in (b"", codes[:-4], codes[4:], codes[:-1], codes + bytes(4), rng.randbytes(len(codes))):
-        assert refusal(tg.unpack_artifact, assembled(header, floats, bad))
+        assert refusal(tg.decode_artifact, assembled(header, floats, bad))
     for bad in (b"", floats[:-2], floats + bytes(2), b"\xff" * len(floats)):
-        assert refusal(tg.unpack_artifact, assembled(header, bad, codes))
+        assert refusal(tg.decode_artifact, assembled(header, bad, codes))
 
 
 @pytest.mark.parametrize(
@@ -144,24 +146,24 @@ def test_damaged_codes_under_a_right_checksum_are_refused(artifacts, kind):
 def test_an_absurd_model_is_refused_unbuilt(artifacts, checkpoint, absurd):
     header, floats, codes = parts(artifacts["trellis"])
     header["card"]["settings"] |= {"LOOP_START": 0, "LOOP_END": 0, "VE_LAYERS": "0"} | absurd
-    assert "too large" in refusal(tg.unpack_artifact, assembled(header, floats, codes))
-    content = dataclasses.replace(checkpoint, card=tg.Card(**header["card"])).to_bytes()
-    assert "too large" in refusal(tg.Checkpoint.from_bytes, bytes(content))
+    assert "too large" in refusal(tg.decode_artifact, assembled(header, floats, codes))
+    content = tg.encode_checkpoint(dataclasses.replace(checkpoint, metadata=tg.ModelMetadata(**header["card"])))
+    assert "too large" in refusal(tg.decode_checkpoint, bytes(content))
 
 
 def test_absurd_arrays_and_headers_are_refused_undecoded(artifacts):
     header, floats, codes = parts(artifacts["trellis"])
     for name in ("stream:0", "embedding:row_steps"):
         arrays = header["arrays"] | {name: {"shape": [2**40], "lowest": 0, "counts": [2**40]}}
-        assert "bad sizes" in refusal(tg.unpack_artifact, assembled(header | {"arrays": arrays}, floats, codes))
-    assert "bad header" in refusal(tg.unpack_artifact, assembled(b" " * (tg.MOST_HEADER_BYTES + 1), floats, codes))
-    assert "recursion" in refusal(tg.unpack_artifact, assembled(b"[" * 10**6, floats, codes))
+        assert "bad sizes" in refusal(tg.decode_artifact, assembled(header | {"arrays": arrays}, floats, codes))
+    assert "bad header" in refusal(tg.decode_artifact, assembled(b" " * (tg.MOST_HEADER_BYTES + 1), floats, codes))
+    assert "recursion" in refusal(tg.decode_artifact, assembled(b"[" * 10**6, floats, codes))
 
 
 def test_a_file_has_no_say_in_where_a_run_writes(artifacts):
     header, floats, codes = parts(artifacts["int6"])
     header["card"]["settings"]["ARTIFACT_DIR"] = "elsewhere"
-    assert "ARTIFACT_DIR" not in tg.unpack_artifact(assembled(header, floats, codes))[0].settings
+    assert "ARTIFACT_DIR" not in tg.decode_artifact(assembled(header, floats, codes))[0].settings
 
 
 def saved(content):
@@ -172,25 +174,25 @@ def saved(content):
 
 def same_tensors(a, b):
     torch.testing.assert_close((a.weights, a.hessians), (b.weights, b.hessians), atol=0, rtol=0)
-    return (a.card.shape, a.card.steps, a.train_seconds) == (b.card.shape, b.card.steps, b.train_seconds)
+    return all(len({read(x) for x in (a, b)}) == 1 for read in map(operator.attrgetter, PLAIN_FIELDS))
 
 
 def test_a_flipped_or_cut_checkpoint_is_refused_or_unharmed(checkpoint):
-    content, rng = bytes(checkpoint.to_bytes()), random.Random(0)
-    assert same_tensors(tg.Checkpoint.from_bytes(content, "FILE"), checkpoint)
+    content, rng = bytes(tg.encode_checkpoint(checkpoint)), random.Random(0)
+    assert same_tensors(tg.decode_checkpoint(content, "FILE"), checkpoint)
     for position in rng.sample(range(len(content)), 100) + rng.sample(range(len(content) - 2000, len(content)), 100):
-        assert refusal(tg.Checkpoint.from_bytes, content[:position])
-        if not refusal(tg.Checkpoint.from_bytes, bad := flipped(content, position, rng)):  # zip files hold padding
-            assert same_tensors(tg.Checkpoint.from_bytes(bad, "FILE"), checkpoint)
+        assert refusal(tg.decode_checkpoint, content[:position])
+        if not refusal(tg.decode_checkpoint, bad := flipped(content, position, rng)):  # zip files hold padding
+            assert same_tensors(tg.decode_checkpoint(bad, "FILE"), checkpoint)
 
 
 def test_a_nonsensical_checkpoint_is_refused_or_exports(checkpoint):
-    stored, rng, refused = torch.load(io.BytesIO(checkpoint.to_bytes())), random.Random(0), 0
+    stored, rng, refused = torch.load(io.BytesIO(tg.encode_checkpoint(checkpoint))), random.Random(0), 0
     for _ in range(100):
-        if refusal(tg.Checkpoint.from_bytes, content := saved(mutated(stored, rng))):
+        if refusal(tg.decode_checkpoint, content := saved(mutated(stored, rng))):
             refused += 1
         else:
-            weights_of(artifact_of(tg.Checkpoint.from_bytes(content, "FILE"), QUANTIZER="int6"))
+            weights_of(artifact_of(tg.decode_checkpoint(content, "FILE"), QUANTIZER="int6"))
     assert refused > 60
 
 
@@ -200,14 +202,16 @@ def test_a_nonsensical_checkpoint_is_refused_or_exports(checkpoint):
 )
 def test_a_checkpoint_with_a_wrong_tensor_is_refused(checkpoint, change):
     hessians = checkpoint.hessians | {"embedding": change(checkpoint.hessians["embedding"])}
-    assert refusal(tg.Checkpoint.from_bytes, bytes(dataclasses.replace(checkpoint, hessians=hessians).to_bytes()))
+    assert refusal(
+        tg.decode_checkpoint, bytes(tg.encode_checkpoint(dataclasses.replace(checkpoint, hessians=hessians)))
+    )
 
 
 def test_a_checkpoint_that_would_inflate_is_refused_unread():
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("archive/data.pkl", bytes(10**7))
-    assert "bad sizes" in refusal(tg.Checkpoint.from_bytes, buffer.getvalue())
+    assert "bad sizes" in refusal(tg.decode_checkpoint, buffer.getvalue())
 
 
 class RunsCode:
@@ -219,5 +223,5 @@ class RunsCode:
 
 
 def test_a_checkpoint_cannot_run_code(tmp_path):
-    assert refusal(tg.Checkpoint.from_bytes, saved(RunsCode(tmp_path / "ran")))
+    assert refusal(tg.decode_checkpoint, saved(RunsCode(tmp_path / "ran")))
     assert not (tmp_path / "ran").exists()

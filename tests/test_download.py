@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pytest
-from support import ROOT, Run, checked_job, launch, prepare, story_documents, write_jsonl
+from support import ROOT, Run, launch, planned_run, prepare, story_documents, write_jsonl
 
 from golf.preparing.dataset import CONTEST_DATASET, shard_header
 
@@ -196,5 +196,5 @@ def test_the_plain_1024_data_set(download, hub, outside, tmp_path):
     assert download(name="sp1024").returncode == 0
     # The head of the real split has the known hash, but not the counts of the whole.
     assert list(manifest_in(tmp_path)["contest_differences"]) == ["documents", "targets"]
-    job = checked_job(tmp_path / "run", DATA_PATH=tmp_path / "data", VAL_DOCS=0, VAL_TOKENS=0)
+    job = planned_run(tmp_path / "run", DATA_PATH=tmp_path / "data", VAL_DOCS=0, VAL_TOKENS=0)
     assert (job.settings.model.vocab_size, job.split.target_bytes.sum()) == (1024, 2_504_867)

@@ -1,4 +1,4 @@
-"""The int6 quantiser and the packers (E3, E4)."""
+"""The int6 quantiser and the packers."""
 
 import numpy as np
 import pytest
@@ -17,7 +17,7 @@ def test_gptq_matches_the_update_rule_it_comes_from():
     torch.manual_seed(0)
     weight, x = torch.randn(6, 150), torch.randn(400, 150) @ torch.randn(150, 150).tril()
     hessian, step = x.T @ x, torch.full((6,), 0.4).half()
-    codes = tg.gptq(weight, hessian, step, limit=5)
+    codes = tg.gptq(weight, hessian, step, max_code=5)
 
     # Optimal brain quantisation: round one column, correct all others, drop the column from the inverse Hessian.
     w, expected = weight.double() / step[:, None], torch.zeros(6, 150)
@@ -52,13 +52,13 @@ def test_lqer_corrects_the_three_worst_matrices():
 
 
 @pytest.mark.parametrize("inputs", DEGENERATE_INPUTS.values(), ids=DEGENERATE_INPUTS)
-def test_e3_degenerate_inputs_export(inputs):
+def test_degenerate_inputs_export(inputs):
     checkpoint = random_checkpoint(inputs)
     weights = exported(checkpoint)
     assert max(relative_error(weights[name], weight) for name, weight in checkpoint.weights.items()) < 0.3
 
 
-def test_e4_zero_tiny_and_constant_rows_survive():
+def test_zero_tiny_and_constant_rows_survive():
     checkpoint = random_checkpoint()
     matrix = checkpoint.weights["layers.0.query"]
     matrix[0], matrix[1], matrix[2] = 0, matrix[1] * 1e-5, 0.25
@@ -75,9 +75,9 @@ def test_codes_come_back_exactly_and_cost_their_entropy():
     extremes = np.resize(np.int16([-32768, 32767]), (32, 32))
     arrays = {"embedding:codes": codes, "layers.0.key:codes": np.full((16, 32), -8, np.int8)}
     arrays |= {"layers.0.query:codes": extremes, "smear_strength": np.float16([1.5])}
-    artifact = tg.pack_artifact(checkpoint.card, arrays)
-    card, back = tg.unpack_body(artifact[tg.ARTIFACT_HEAD.size :])
-    assert card.shape == checkpoint.card.shape and list(back) == list(arrays)
+    artifact = tg.pack_artifact(checkpoint.metadata, arrays)
+    metadata, back = tg.unpack_body(artifact[tg.FILE_HEAD.size :])
+    assert metadata.config == checkpoint.metadata.config and list(back) == list(arrays)
     for name, array in arrays.items():
         np.testing.assert_array_equal(back[name], array)
     counts = np.unique(codes, return_counts=True)[1]

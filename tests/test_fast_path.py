@@ -23,8 +23,8 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 import train_gpt as tg
+from check_cuda.meta import META, MetaRuntime  # meta tensors hold no values, so any wait for the device is an error
 
-META = torch.device("meta")  # its tensors hold no values, so any wait for the device is an error
 SHALLOW = {"NUM_LAYERS": 4, "LOOP_START": 1, "LOOP_END": 1, "NUM_LOOPS": 1, "PARALLEL_START_LAYER": 2}
 
 
@@ -46,11 +46,10 @@ def graphs(monkeypatch):
 
 
 def h100(monkeypatch, settings, memory=80e9):
-    monkeypatch.setattr(tg.Runtime, "describe", staticmethod(lambda device: ("H100", 9, 0.8 * memory)))
-    monkeypatch.setattr(tg, "twin_failure", lambda *arguments: "")
-    monkeypatch.setattr(tg.Runtime, "peak_flops", lambda runtime: 8e14)
-    runtime = tg.Runtime(settings.run, META)
-    runtime.has_tensor_copy_engine &= tg.importable("triton")
+    monkeypatch.setattr(tg.Runtime, "describe", staticmethod(lambda device: tg.DeviceInfo("H100", 9, 0.8 * memory)))
+    monkeypatch.setattr(tg, "kernel_mismatch", lambda *arguments: "")
+    runtime = MetaRuntime(settings.run)
+    runtime.has_tma &= tg.importable("triton")
     tg.choose_kernels(settings, runtime)
     return runtime
 
@@ -62,8 +61,8 @@ def test_a_full_size_step_traces_whole_and_never_recompiles_or_waits(monkeypatch
     assert trainer.compiled and trainer.runtime.flash and trainer.model.dtype == torch.bfloat16
     assert trainer.rows.tokens == 98304
 
-    def step(document_length, looped, rate, cut=0):
-        batch = next(trainer.batches([tg.synthetic_tokens(99999, 8192, document_length)], cut=cut))
+    def step(document_length, looped, rate, seq_len=0):
+        batch = next(trainer.batches([tg.synthetic_tokens(99999, 8192, document_length)], seq_len=seq_len))
         trainer.accumulate(batch, settings.model.visits(looped))
         trainer.optimizer.step(rate, rate)
         return len(batch[0])
@@ -71,10 +70,10 @@ def test_a_full_size_step_traces_whole_and_never_recompiles_or_waits(monkeypatch
     step(2048, False, 0.0), step(2048, True, 0.0)
     for operator in ("aten._flash_attention_forward.default", "aten._flash_attention_backward.default"):
         assert [graph[operator] for graph in graphs if graph[operator]] == [11, 17]
-    if trainer.runtime.has_tensor_copy_engine:
+    if trainer.runtime.has_tma:
         assert [graph["golf.up.default"] for graph in graphs if graph["golf.up.default"]] == [11, 11, 17, 17]
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert [step(1500, False, 0.9, cut=1024), step(5000, True, 0.5), step(200, True, 0.1)] == [1, 1, 2]
+        assert [step(1500, False, 0.9, seq_len=1024), step(5000, True, 0.5), step(200, True, 0.1)] == [1, 1, 3]
 
 
 def test_calibration_runs_on_the_cuda_path(monkeypatch):
@@ -93,81 +92,85 @@ def test_a_smaller_gpu_splits_a_micro_batch(monkeypatch, memory, rows):
 
 
 @pytest.mark.parametrize("recompute", [32768, 47])
-def test_r5_ttt_never_recompiles_or_waits_after_warm_up(monkeypatch, graphs, recompute):
+def test_ttt_never_recompiles_or_waits_after_warm_up(monkeypatch, graphs, recompute):
     settings = settings_for(PRESET="record", TTT_EVAL_SEQ_LEN=200, TTT_BATCH_SIZE=8, TTT_RECOMPUTE=recompute, **SHALLOW)
     runtime = h100(monkeypatch, settings)
     model = tg.GPT(settings.model, runtime.score_dtype, runtime.kernels).requires_grad_(False).to(META)
     evaluator = tg.Evaluator(model, True, settings, runtime, [])
-    evaluator.warm_up()
-    assert evaluator.compiled and any("aten.bmm.default" in graph for graph in graphs)
+    assert not evaluator.compiler.warm_up(evaluator)
+    assert evaluator.compiler.enabled and any("aten.bmm.default" in graph for graph in graphs)
 
     lengths = [330, 200, 145, 96, 80, 49, 48, 48, 30, 2, 1, 1, 1, 1, 1, 1, 1]
     split = split_of(np.concatenate([[1] + [2] * (length - 1) for length in [*lengths, 1]]))
     scorers = tg.Scorers(tg.ScorerSetup(settings.score, [], sum(lengths), META))
     queries = [
-        runtime.share(facts["queries"])
-        for facts in scorers.look_up(tg.Block(split.tokens[:-1], split.tokens[1:, None]))
+        runtime.share(facts["queries"]) for facts in scorers.look_up(tg.Span(split.tokens[:-1], split.tokens[1:, None]))
     ]
-    record = tg.Record(runtime.upload(split.tokens.astype(np.int64)), scorers, queries, settings.model.vocab_size)
+    record = tg.Observations(runtime.upload(split.tokens.astype(np.int64)), scorers, queries, settings.model.vocab_size)
     with torch.compiler.set_stance("fail_on_recompile"):
-        for documents in evaluator.schedule(split.lengths).batches:
+        for documents in tg.plan_schedule(evaluator, split.lengths).batches:
             evaluator.score_batch(split, documents, record)
 
 
 def test_ttt_goes_on_uncompiled_if_the_compiler_fails(monkeypatch, capsys):
     settings, split = settings_for(VOCAB_SIZE=64, **SHALLOW), split_of(tg.synthetic_tokens(121, 64, 60))
     model, runtime = random_model(settings), cpu_runtime(settings)
-    expected = tg.Evaluator(model, True, settings, runtime, []).nats(split)["control"]
+    expected = tg.Evaluator(model, True, settings, runtime, []).evaluate(split)["control"]
     monkeypatch.setattr(tg.Runtime, "flash", True)
     monkeypatch.setattr(runtime, "compiles", lambda repays_on_cpu: True)
     monkeypatch.setattr(torch, "compile", lambda function, **options: lambda *arguments: 1 / 0)
     evaluator = tg.Evaluator(model, True, settings, runtime, [])
-    evaluator.warm_up()
+    tg.warm_up_evaluator(evaluator)
     assert "ttt_compile:unavailable (ZeroDivisionError" in capsys.readouterr().out
-    assert evaluator.nats(split)["control"].tolist() == expected.tolist()
+    assert evaluator.evaluate(split)["control"].tolist() == expected.tolist()
 
 
 def test_flash_attention_3_gets_the_arguments_of_its_interface(monkeypatch):
     def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal=False):
         assert causal and cu_seqlens_q is cu_seqlens_k and cu_seqlens_q.dtype == torch.int32
         assert max_seqlen_q == max_seqlen_k >= cu_seqlens_q.diff().max()
-        return tg.sdpa_attention(q[None], k[None], v[None], tg.Layout(None, cu_seqlens_q))[0]
+        return tg.reference_attention(q[None], k[None], v[None], tg.AttentionLayout(None, cu_seqlens_q))[0]
 
     def dense(q, k, v, causal=False):
         assert causal
-        return tg.sdpa_attention(q, k, v, tg.Layout(None))
+        return tg.reference_attention(q, k, v, tg.AttentionLayout(None))
 
     interface = types.SimpleNamespace(flash_attn_varlen_func=varlen, flash_attn_func=dense)
     monkeypatch.setitem(sys.modules, "flash_attn_interface", interface)
     attention = h100(monkeypatch, tg.Settings()).kernels.attention
     assert attention is tg.flash3_attention
     q, k, v = torch.randn(1, 9, 4, 8), torch.randn(1, 9, 2, 8), torch.randn(1, 9, 2, 8)
-    for layout in (tg.Layout(None), tg.Layout(None, torch.tensor([0, 4, 9, 9], dtype=torch.int32), 5)):
-        torch.testing.assert_close(attention(q, k, v, layout), tg.sdpa_attention(q, k, v, layout))
+    for layout in (
+        tg.AttentionLayout(None),
+        tg.AttentionLayout(None, torch.tensor([0, 4, 9, 9], dtype=torch.int32), 5),
+    ):
+        torch.testing.assert_close(attention(q, k, v, layout), tg.reference_attention(q, k, v, layout))
 
 
 @pytest.mark.parametrize(("tokens", "longest"), [(200, 64), (256, 65), (130, 100), (9, 1)])
-def test_banded_attention_matches_its_twin(tokens, longest):
+def test_banded_attention_matches_its_reference(tokens, longest):
     layout, torch_rng = packed_row(tg.synthetic_tokens(tokens + 1, 9, 111), longest).layout, torch.Generator()
     qkv = [torch.randn(1, tokens, heads, 8, generator=torch_rng) for heads in (4, 2, 2)]
     fast, plain = (
         tg.outputs_and_gradients(kernel, [*qkv, layout], torch.float32)
-        for kernel in (tg.banded_attention, tg.sdpa_attention)
+        for kernel in (tg.banded_attention, tg.reference_attention)
     )
     torch.testing.assert_close(fast, plain, atol=1e-5, rtol=0)
 
 
-def test_the_compiled_optimizer_and_padded_loss_match_their_twins(graphs):
+def test_the_compiled_optimizer_and_padded_loss_match_their_references(graphs):
     settings, results = settings_for(VOCAB_SIZE=64, **SHALLOW), []
     for compiled in (False, True):
         model = random_model(settings).requires_grad_()
         optimizer = tg.Optimizer(model, settings.train, cpu_runtime(settings), compiled)
         summed_loss = torch.compile(model.summed_loss, fullgraph=True) if compiled else model.summed_loss
-        ids, targets, positions, offsets = map(
+        ids, targets, positions, cu_seqlens = map(
             torch.from_numpy, tg.RowShape(90, 32, 12, padded=compiled).pack(tg.synthetic_tokens(61, 64, 25))[0]
         )
         for rate in (1.0, 0.5):
-            summed_loss(model(ids, tg.Layout(positions, offsets), settings.model.visits(True)), targets).backward()
+            summed_loss(
+                model(ids, tg.AttentionLayout(positions, cu_seqlens), settings.model.visits(True)), targets
+            ).backward()
             optimizer.take_micro_batch()
             optimizer.step(rate, 0.9 * rate)
         optimizer.adopt_average()
@@ -175,7 +178,7 @@ def test_the_compiled_optimizer_and_padded_loss_match_their_twins(graphs):
     torch.testing.assert_close(*results, atol=2e-4, rtol=0)
 
 
-def test_r5_compiled_cpu_training_matches_eager_across_the_loop_switch(data, tmp_path):
+def test_compiled_cpu_training_matches_eager_across_the_loop_switch(data, tmp_path):
     if failure := tg.compiler_failure(torch.device("cpu")):
         pytest.skip(f"torch.compile does not work here: {failure}")
     options = SHALLOW | {"DATA_PATH": data, "PARALLEL_START_LAYER": 3, "TTT_ENABLED": 0}

@@ -33,7 +33,7 @@ def golden_trainer():
 
 def logits(ids, layout, looped=True):
     model = golden_trainer().model
-    return model.logits(model(ids, layout, model.shape.visits(looped)))[0].detach().numpy()
+    return model.logits(model(ids, layout, model.config.visits(looped)))[0].detach().numpy()
 
 
 def test_the_published_model_has_its_parameter_count():
@@ -52,20 +52,22 @@ def test_the_published_model_has_its_parameter_count():
 )
 def test_logits_of_packed_documents(key, bounds, longest, looped):
     row = packed_row(BATCH, longest)
-    assert row.layout.offsets.tolist() == MODEL[bounds].tolist()
+    assert row.layout.cu_seqlens.tolist() == MODEL[bounds].tolist()
     np.testing.assert_allclose(logits(row.ids, row.layout, looped), MODEL[key], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("ids", "key"), [("single_doc_ids", "single_doc_logits"), ("input_ids", "unmasked_logits")])
 def test_logits_of_one_causal_row(ids, key):
     ids = torch.from_numpy(MODEL[ids]).long()[None]
-    np.testing.assert_allclose(logits(ids, tg.Layout(torch.arange(ids.size(1))[None])), MODEL[key], atol=1e-4, rtol=0)
+    np.testing.assert_allclose(
+        logits(ids, tg.AttentionLayout(torch.arange(ids.size(1))[None])), MODEL[key], atol=1e-4, rtol=0
+    )
 
 
 def test_losses_and_every_gradient():
     trainer = golden_trainer()
     for key, looped in (("loss_loop_off", False), ("loss_loop_on", True)):
-        loss = trainer.row_loss(packed_row(BATCH), trainer.model.shape.visits(looped)) / 128
+        loss = trainer.row_loss(packed_row(BATCH), trainer.model.config.visits(looped)) / 128
         assert loss.item() == pytest.approx(MODEL[key], abs=1e-5)
     loss.backward()
     expected = tensors(MODEL, "grad.")
@@ -94,8 +96,8 @@ def test_three_optimizer_steps(monkeypatch, muon_dtype, prefix, worst, median, l
     for step, after in enumerate(("after_step1.", None, "final.")):
         shard = np.append(OPTIMIZER["input_ids"][step], OPTIMIZER["target_ids"][step, -1])
         batch = next(trainer.batches([shard]))
-        assert batch[0][0].layout.offsets.tolist() == OPTIMIZER[f"segment_bounds_step{step + 1}"].tolist()
-        loss = trainer.accumulate(batch, trainer.model.shape.visits(looped=True))
+        assert batch[0][0].layout.cu_seqlens.tolist() == OPTIMIZER[f"segment_bounds_step{step + 1}"].tolist()
+        loss = trainer.accumulate(batch, trainer.model.config.visits(looped=True))
         trainer.optimizer.step(float(OPTIMIZER["lr_scale"][step]), tg.muon_momentum(750 * step, trainer.settings.train))
         assert loss.item() == pytest.approx(OPTIMIZER[prefix + "losses"][step], abs=loss_error)
         assert norms[step] == pytest.approx(OPTIMIZER[prefix + "grad_norms"][step], rel=norm_error)
@@ -114,13 +116,13 @@ def test_test_time_training(monkeypatch, lr, key):
         TTT["doc_num_targets"].tolist(),
     )
     runtime = cpu_runtime(settings)
-    model = tg.load_model(tg.Card(settings.stored(), None, 0, True), WEIGHTS, runtime)
+    model = tg.load_model(tg.ModelMetadata(settings.stored(), None, 0, True), WEIGHTS, runtime)
     evaluator = tg.Evaluator(model, True, settings, runtime, [])
 
     by_visit = np.stack([TTT[f"lora_a.{site}"] for site in ("key", "attn_out", "mlp")], 2)
-    start_a = torch.from_numpy(np.hstack([by_visit.reshape(3, -1), TTT["lora_a.head"].reshape(3, -1)]))
-    monkeypatch.setattr(evaluator.adapters, "start_a", lambda document: start_a[document])
-    losses = evaluator.nats(split)["control"]
+    initial_a = torch.from_numpy(np.hstack([by_visit.reshape(3, -1), TTT["lora_a.head"].reshape(3, -1)]))
+    monkeypatch.setattr(evaluator.adapters, "initial_a", lambda document: initial_a[document])
+    losses = evaluator.evaluate(split)["control"]
 
     # The entry places a last, short chunk's window by where the document ends, which is in the future. We do not.
     same_window = np.r_[0:56, 61:98]

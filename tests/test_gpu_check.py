@@ -5,7 +5,7 @@ import json
 import time
 
 import pytest
-from support import ROOT, checked_job, launch, run_here
+from support import ROOT, launch, planned_run, run_here
 
 import train_gpt as tg
 
@@ -25,8 +25,8 @@ def rehearse(*options):
 def test_the_gpu_check_rehearses_on_a_cpu():
     done, figures = rehearse()
     assert done.returncode == 0, done.stdout + done.stderr
-    twins = ("attention_sdpa", "gradients_looped_1", "optimizer", "ttt_gain")
-    assert all(figures[f"twin_{name}"] > 0 for name in twins)
+    names = ("attention_sdpa", "gradients_looped_1", "optimizer", "ttt_gain")
+    assert all(figures[f"reference_{name}"] > 0 for name in names)
     assert {"step_ms_before_looping", "step_ms_after_looping", "peak_gib", "ttt_tokens_per_second"} < set(figures)
     assert figures["backend"] == "gloo"
 
@@ -38,26 +38,26 @@ def test_checks_that_get_no_time_are_named():
 
 
 def test_the_pipeline_reuses_the_checks_trainer_and_finds_it_as_new(benchmark, data, tmp_path):
-    twins = benchmark("gpu_twins")
+    checks = benchmark("gpu_checks")
     quick = {"DATA_PATH": data, "ITERATIONS": 2, "QUANTIZER": "int6", "TTT_ENABLED": 0, "MIXER_ENABLED": 0}
-    bench = twins.Bench(checked_job(tmp_path / "checked", **quick))
+    bench = checks.Bench(planned_run(tmp_path / "checked", **quick))
     for name in ("optimizer", "step", "pipeline"):
-        twins.CHECKS[name](bench)
-    assert bench.trainer.optimizer.count == 2
+        checks.CHECKS[name](bench)
+    assert bench.trainer.optimizer.steps == 2
     alone = run_here(tmp_path / "alone", **quick)
     assert tg.sha256((tmp_path / "checked/model.golf").read_bytes()) == alone.result["artifact_sha256"]
 
 
 def test_a_check_that_raises_crashes_or_hangs_costs_only_itself(benchmark, data, tmp_path, monkeypatch):
     check = benchmark("gpu_check")
-    worker = tmp_path / "benchmarks" / "gpu_twins.py"
+    worker = tmp_path / "benchmarks" / "gpu_checks.py"
     worker.parent.mkdir()
     worker.write_text(
-        f"import os, sys, time\nsys.path.insert(0, {str(ROOT / 'benchmarks')!r})\nimport gpu_twins as twins\n"
-        "twins.CHECKS.update(kernels=lambda _: 1 / 0, optimizer=lambda _: os._exit(9), step=lambda _: {})\n"
-        "twins.CHECKS.update(ttt=lambda _: time.sleep(500))\n"
+        f"import os, sys, time\nsys.path.insert(0, {str(ROOT / 'benchmarks')!r})\nimport gpu_checks as checks\n"
+        "checks.CHECKS.update(kernels=lambda _: 1 / 0, optimizer=lambda _: os._exit(9), step=lambda _: {})\n"
+        "checks.CHECKS.update(ttt=lambda _: time.sleep(500))\n"
         "sys.argv[2] = str(time.time() + 5) if sys.argv[3:] == ['ttt'] else sys.argv[2]\n"
-        "twins.main()\n"
+        "checks.main()\n"
     )
     monkeypatch.setattr(check, "ROOT", tmp_path)
     variables = {"PRESET": "smoke", "DATA_PATH": data, "ARTIFACT_DIR": tmp_path / "run", "CUDA_VISIBLE_DEVICES": ""}

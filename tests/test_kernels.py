@@ -1,4 +1,4 @@
-"""The Triton kernels without a GPU: run by Triton's interpreter against their twins, and compiled for Hopper."""
+"""The Triton kernels without a GPU: run by Triton's interpreter against their references, and compiled for Hopper."""
 
 import pytest
 import torch
@@ -12,9 +12,10 @@ needs_triton = pytest.mark.skipif(not tg.importable("triton"), reason="Triton ha
 # The interpreter is chosen when Triton is imported, so these run in processes of their own.
 AS_IF_HOPPER = """
 os.environ["TRITON_INTERPRET"] = "1"
-tg.Runtime.has_tensor_copy_engine = property(lambda runtime: True, lambda runtime, found: None)
-cases = tg.twin_cases
-tg.twin_cases = lambda part, shape, tokens, runtime: cases(part, shape, 30, runtime)
+tg.Runtime.has_tma = property(lambda runtime: True, lambda runtime, found: None)
+tg.Runtime.multiprocessors = staticmethod(lambda device: 2)
+cases = tg.kernel_test_cases
+tg.kernel_test_cases = lambda part, shape, tokens, runtime: cases(part, shape, 30, runtime)
 """
 TINY = {"NUM_LAYERS": 1, "NUM_LOOPS": 0, "ITERATIONS": 3, "TRAIN_BATCH_TOKENS": 64, "MICRO_BATCHES": 1, "VAL_DOCS": 1}
 TINY |= {"TTT_ENABLED": 0, "NGRAM_TILT_ENABLED": 0, "VAL_TOKENS": 20}
@@ -25,10 +26,11 @@ def test_the_kernels_match_their_twins_in_the_interpreter(tmp_path):
     patch = """
 os.environ["TRITON_INTERPRET"] = "1"
 import torch
+tg.Runtime.multiprocessors = staticmethod(lambda device: 2)
 shape = tg.ModelSettings(vocab_size=300, model_dim=80, mlp_mult=4.0)  # no size is a whole number of tiles
 runtime = tg.Runtime(tg.RunSettings(dtype="float32"), torch.device("cpu"))
 for part, kernel in tg.triton_kernels().items():
-    (arguments,) = tg.twin_cases(part, shape, 150, runtime)
+    (arguments,) = tg.kernel_test_cases(part, shape, 150, runtime)
     fast, plain = (tg.outputs_and_gradients(k, arguments, torch.float32) for k in (kernel, getattr(tg.Kernels(), part)))
     torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-4)
     print(part, len(fast))
@@ -64,8 +66,8 @@ def test_the_kernels_compile_for_hopper(kernel):
         function, options, constants = tg.loss_kernel, {"num_warps": 8}, {"CAP": 30.0, "V": 8192, "W": 8192}
         types = {"raw": "*bf16", "targets": "*i64", "losses": "*fp32", "grad": "*bf16"}
     else:
-        function, constants = tg.up_kernel, {"K": 512, "BACK": kernel == "backward"}
-        m, n, k, warps, stages = tg.UP_TILES[constants["BACK"]]
+        function, constants = tg.up_kernel, {"K": 512, "BACKWARD": kernel == "backward"}
+        m, n, k, warps, stages = tg.UP_TILINGS[constants["BACKWARD"]]
         tiles = {"a": [m, k], "b": [n, k], "hidden": [m, n], "out": [m, n]}
         types = {name: f"tensordesc<bf16{tile}>" for name, tile in tiles.items()}
         options = {"num_warps": warps, "num_stages": stages}
@@ -78,7 +80,7 @@ def test_the_kernels_compile_for_hopper(kernel):
 @pytest.mark.parametrize("cap", [5.0, 30.0, 1000.0])
 def test_the_plain_loss_and_its_gradient_are_those_of_cross_entropy(cap):
     settings = settings_for(VOCAB_SIZE=50, LOGIT_SOFTCAP=cap)
-    ((raw, targets, _),) = tg.twin_cases("loss", settings.model, 40, cpu_runtime(settings))
+    ((raw, targets, _),) = tg.kernel_test_cases("loss", settings.model, 40, cpu_runtime(settings))
     expected = F.cross_entropy(cap * torch.tanh(raw.requires_grad_() / cap), targets, reduction="none")
-    found = tg.plain_loss(raw.detach(), targets, cap)
+    found = tg.reference_loss(raw.detach(), targets, cap)
     torch.testing.assert_close(found, (expected, *torch.autograd.grad(expected.sum(), raw)), atol=3e-4, rtol=0)

@@ -14,7 +14,8 @@ from support import ROOT, SCRIPT
 
 import train_gpt as tg
 from golf import cli
-from golf.reporting import compare, plot
+from golf.reporting import plot
+from golf.reporting.intervals import ratio_interval
 from golf.runs import Run
 
 FORMAT1 = ROOT / "tests" / "format1"
@@ -115,7 +116,7 @@ def test_the_paired_interval_covers_the_true_gain_95_times_in_100():
     rng, covered = np.random.default_rng(0), 0
     for _ in range(1000):
         sizes = rng.lognormal(7, 0.7, 100)
-        low, high = compare.paired_interval(math.log(2) * sizes * rng.normal(0.01, 0.02, 100), sizes)
+        low, high = ratio_interval(sizes * rng.normal(0.01, 0.02, 100), sizes)
         covered += low < 0.01 < high
     assert 925 < covered < 970
 
@@ -123,7 +124,7 @@ def test_the_paired_interval_covers_the_true_gain_95_times_in_100():
 def test_two_scorers_of_one_run_get_a_paired_interval(golf, smoke_run):
     run = Run.open(smoke_run.folder)
     (control, sizes), (tilt, _) = run.documents("control"), run.documents("tilt")
-    low, high = compare.paired_interval(control - tilt, sizes)
+    low, high = ratio_interval((control - tilt) / math.log(2), sizes)
     assert low < run.bpb("control") - run.bpb("tilt") < high
     said = golf("compare", f"{run.folder}:control", f"{run.folder}:tilt")
     assert f"{low:+.6f} to {high:+.6f} BPB" in said and "not shown" in said

@@ -12,7 +12,7 @@ from support import CPU, Run, run_here, write_shard
 
 import train_gpt as tg
 from golf import cli
-from golf.running import reuse, sweep
+from golf.running import sweep
 
 QUICK = {"ITERATIONS": 2, "NUM_LAYERS": 2, "NUM_LOOPS": 0, "TTT_ENABLED": 0, "MIXER_ENABLED": 0, "VAL_TOKENS": 256}
 QUICK |= {"NGRAM_TILT_ENABLED": 0}
@@ -56,7 +56,7 @@ def starts(monkeypatch, quick):
         environ = os.environ | variables
         calls.append(next((name for name in ("EVAL_ARTIFACT", "EXPORT_CHECKPOINT") if name in environ), "training"))
         try:
-            tg.run_job(tg.check_job(environ, CPU))
+            tg.execute_run(tg.plan_run(environ, CPU))
         except tg.RunError as error:
             print(error)
             return error.status, None
@@ -161,7 +161,8 @@ def test_a_file_that_cannot_serve_is_not_used(starts, data, tmp_path, monkeypatc
     monkeypatch.setenv("TOKENIZER_PATH", str(copy / "tokenizer.model"))
     assert swept("QUANTIZER=int6") == 0
     if change == "code":
-        monkeypatch.setattr(reuse, "installed_script", lambda: (b"", "another hash"))
+        counted = tg.counted_script
+        monkeypatch.setattr(tg, "counted_script", lambda scorers: counted(scorers)._replace(core_sha256="another"))
     if change == "data":
         write_shard(copy / "fineweb_train_000001.bin", [tg.BOS, 9, 9])
     if change == "damage":

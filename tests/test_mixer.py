@@ -25,15 +25,15 @@ def make_scorers(capacity, scope="stream"):
     return tg.Scorers(tg.ScorerSetup(settings_for(NGRAM_TILT_ENABLED=0, NGRAM_SCOPE=scope).score, [], capacity, CPU))
 
 
-def block_gains(scorers, block, log_p):
-    targets = torch.from_numpy(block.targets.astype(np.int64))
-    nats = scorers.replay(block, scorers.look_up(block), scorers.observe(log_p, targets, [targets[:, :0]]))
+def block_gains(scorers, span, log_p):
+    targets = torch.from_numpy(span.targets.astype(np.int64))
+    nats = scorers.replay(span, scorers.look_up(span), scorers.observe(log_p, targets, [targets[:, :0]]))
     return nats["control"] - nats["mixer"]
 
 
 def gains(tokens, log_p, scope="stream", scorers=None):
     scorers = scorers or make_scorers(len(log_p), scope)
-    return block_gains(scorers, tg.Block(tokens[:-1], tokens[1:, None]), log_p)[:, 0]
+    return block_gains(scorers, tg.Span(tokens[:-1], tokens[1:, None]), log_p)[:, 0]
 
 
 def phrases(size, seed=0, sharpness=1.0):
@@ -46,17 +46,17 @@ def phrases(size, seed=0, sharpness=1.0):
 
 def whole_distribution(scorers, tokens, log_p, at):
     """p' at one position, from a copy of the prefix alone."""
-    block = tg.Block(tokens[: at + 1].copy(), np.arange(VOCAB, dtype=np.uint16)[None], advance=False)
-    return np.exp(block_gains(scorers, block, log_p[at : at + 1])[0] + log_p[at].numpy())
+    span = tg.Span(tokens[: at + 1].copy(), np.arange(VOCAB, dtype=np.uint16)[None], advance=False)
+    return np.exp(block_gains(scorers, span, log_p[at : at + 1])[0] + log_p[at].numpy())
 
 
 def advance(scorers, tokens, log_p, begin, end):
-    return block_gains(scorers, tg.Block(tokens[:end], tokens[begin + 1 : end + 1, None]), log_p[begin:end])[:, 0]
+    return block_gains(scorers, tg.Span(tokens[:end], tokens[begin + 1 : end + 1, None]), log_p[begin:end])[:, 0]
 
 
 @both_scopes
 @pytest.mark.parametrize("sharpness", [1, 12])
-def test_s3_evaluation_charges_a_distribution_that_was_fixed_before_the_target(scope, sharpness):
+def test_evaluation_charges_a_distribution_that_was_fixed_before_the_target(scope, sharpness):
     tokens, log_p = phrases(260, sharpness=sharpness)
     charged, scorers = gains(tokens, log_p, scope), make_scorers(10_000, scope)  # nor does the split's length matter
     assert np.abs(charged).max() > 0.5
@@ -68,7 +68,7 @@ def test_s3_evaluation_charges_a_distribution_that_was_fixed_before_the_target(s
 
 
 @both_scopes
-def test_s5_later_text_changes_no_earlier_loss(scope):
+def test_later_text_changes_no_earlier_loss(scope):
     (tokens, log_p), (other_tokens, other_log_p) = phrases(300), phrases(300, seed=1)
     other_tokens[:151], other_log_p[:151] = tokens[:151], log_p[:151]
     first, second = gains(tokens, log_p, scope), gains(other_tokens, other_log_p, scope)
@@ -80,7 +80,7 @@ def test_s5_later_text_changes_no_earlier_loss(scope):
 def test_blocks_of_any_size_give_the_same_losses(scope, size, monkeypatch):
     tokens, log_p = phrases(300)
     whole = gains(tokens, log_p, scope)
-    monkeypatch.setattr(tg, "REPLAY_BLOCK", size)
+    monkeypatch.setattr(tg, "REPLAY_SPAN", size)
     np.testing.assert_allclose(gains(tokens, log_p, scope), whole, atol=1e-3)
 
 
@@ -98,12 +98,12 @@ def test_it_learns_from_earlier_documents_what_no_document_repeats():
 
 
 @both_scopes
-def test_s4_nothing_is_gained_on_text_drawn_from_the_model(scope):
+def test_nothing_is_gained_on_text_drawn_from_the_model(scope):
     log_p = phrases(3000)[1]
     log_p = log_p.index_fill(1, torch.tensor(tg.BOS), -50).log_softmax(1)  # one document
     drawn = torch.multinomial(log_p.exp(), 1, generator=torch.Generator().manual_seed(0))[:, 0]
     total = gains(np.array([tg.BOS, *drawn], np.uint16), log_p, scope).sum()
-    assert -math.log(len(tg.Mixer.SCALES)) - 1e-3 < total < 5
+    assert -math.log(len(tg.Mixer.BLENDS)) - 1e-3 < total < 5
 
 
 @pytest.mark.parametrize("fault", [math.nan, math.inf, 1e30, -50.0])

@@ -6,7 +6,7 @@ import shlex
 import shutil
 
 import pytest
-from support import Run, checked_job, prepare, run_here, story_documents, write_jsonl
+from support import Run, planned_run, prepare, run_here, story_documents, write_jsonl
 
 import train_gpt as tg
 from golf import cli, contest, runs
@@ -53,14 +53,14 @@ def test_it_is_recorded_with_a_command_that_overrides_the_artifacts_mistake(cras
     assert "TTT_LORA_LR=0.001" in shlex.split(command.rstrip("\\")) and "started from a file" not in readme
     assert "train_loss" in (tmp_path / "record" / "train_seed1337.log").read_text()
     from_record = options | {"EVAL_ARTIFACT": tmp_path / "record" / "seed1337" / "model.golf"}
-    assert checked_job(tmp_path / "again", **from_record).origin.training
+    assert planned_run(tmp_path / "again", **from_record).origin.training
 
 
 @pytest.mark.parametrize(
     ("stage", "change", "fault"),
     [
-        ("training", {"code_sha256": "0"}, "that other code made"),
-        ("export", {"code_sha256": "0"}, "that other code made"),
+        ("training", {"core_sha256": "0"}, "that other code made"),
+        ("export", {"core_sha256": "0"}, "that other code made"),
         ("export", {"artifact_sha256": "0"}, "nothing vouches"),
         ("training", {"seed": 5}, "trained with seed 5"),
         ("training", {"train_seconds": 600.5}, "train_seconds:600.5 limit:600"),
@@ -97,4 +97,4 @@ def test_a_damaged_origin_is_named_before_any_work(crashed, data, tmp_path, cont
     shutil.copy(crashed.folder / "model.golf", tmp_path)
     (tmp_path / "training.json").write_text(content)
     with pytest.raises(tg.UserError, match=r"training\.json is damaged"):
-        checked_job(tmp_path / "run", DATA_PATH=data, EVAL_ARTIFACT=tmp_path / "model.golf")
+        planned_run(tmp_path / "run", DATA_PATH=data, EVAL_ARTIFACT=tmp_path / "model.golf")

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import SPELLINGS, checked_job, cpu_runtime, launch, patched_script, random_model, settings_for, split_of
+from support import SPELLINGS, cpu_runtime, launch, patched_script, planned_run, random_model, settings_for, split_of
 
 import train_gpt as tg
 
@@ -27,7 +27,8 @@ def test_a_stretch_needs_no_later_job_and_every_document_has_one(seed):
     rng = np.random.default_rng(seed)
     lengths = rng.lognormal(4, 1.2, rng.integers(1, 900)).astype(int) + 1
     prefix = int(rng.choice([0, 50]))
-    schedule = evaluator(TTT_BATCH_SIZE=rng.integers(1, 33), PHASED_TTT_PREFIX_DOCS=prefix).schedule(lengths)
+    scorer = evaluator(TTT_BATCH_SIZE=rng.integers(1, 33), PHASED_TTT_PREFIX_DOCS=prefix)
+    schedule = tg.plan_schedule(scorer, lengths)
     assert sorted(np.concatenate(schedule.batches)) == list(range(len(lengths)))
     assert [document for stretch in schedule.stretches for document in stretch.documents] == list(range(len(lengths)))
     for stretch in schedule.stretches:
@@ -38,30 +39,30 @@ def test_a_stretch_needs_no_later_job_and_every_document_has_one(seed):
 
 def test_the_longest_document_goes_first_even_if_it_ends_the_split():
     lengths = np.append(np.full(2000, 100), 90_000)
-    schedule = evaluator().schedule(lengths)
+    schedule = tg.plan_schedule(evaluator(), lengths)
     assert schedule.batches[0][0] == 2000 and len(schedule.stretches[-1].documents) < 0.04 * len(lengths)
 
 
 def test_stretches_give_the_losses_of_one_replay_at_the_end(monkeypatch):
     split, in_stretches = documents(40), evaluator(TTT_BATCH_SIZE=4)
-    assert len(in_stretches.schedule(split.lengths).stretches) > 5
+    assert len(tg.plan_schedule(in_stretches, split.lengths).stretches) > 5
     events = []
     for owner, name in ((tg.Evaluator, "score_batch"), (tg.Scorers, "replay")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given, real=real, name=name: (events.append(name), real(*given))[1])
-    found = in_stretches.nats(split)
+    found = in_stretches.evaluate(split)
     assert events[: -events[::-1].index("score_batch")].count("replay") > 4
-    for name, expected in evaluator(TTT_BATCH_SIZE=40).nats(split).items():
+    for name, expected in evaluator(TTT_BATCH_SIZE=40).evaluate(split).items():
         np.testing.assert_allclose(found[name], expected, atol=1e-3, err_msg=name)
 
 
 def test_a_bad_score_on_another_rank_stops_all_with_one_message(smoke_run, data, tmp_path):
     patch = """
-close = tg.Record.close_batch
+close = tg.Observations.close_batch
 def slow_or_broken(record):
     time.sleep(0.5 * (rank == 0))
     return close(record).index_fill(1, tg.torch.tensor(1), float("nan") if rank else -1.0)
-tg.Record.close_batch = slow_or_broken
+tg.Observations.close_batch = slow_or_broken
 """
     options = {"EVAL_ARTIFACT": smoke_run.folder / "model.golf", "TTT_BATCH_SIZE": 1, "VAL_DOCS": 6, "MIXER_ENABLED": 0}
     done = launch(patched_script(tmp_path, patch), ranks=2, DATA_PATH=data, ARTIFACT_DIR=tmp_path / "run", **options)
@@ -73,24 +74,24 @@ def test_the_projection_includes_the_replay(monkeypatch, capsys):
     now, replay, split = [0.0], tg.Scorers.replay, documents(40)
     monkeypatch.setattr(tg.time, "perf_counter", lambda: now[0])
 
-    def slow_replay(scorers, block, *others):
-        now[0] += len(block.targets)
-        return replay(scorers, block, *others)
+    def slow_replay(scorers, span, *others):
+        now[0] += len(span.targets)
+        return replay(scorers, span, *others)
 
     monkeypatch.setattr(tg.Scorers, "replay", slow_replay)
     scorer = evaluator(TTT_BATCH_SIZE=4, PPM_ENABLED=0, NGRAM_CACHE=0, MIXER_ENABLED=0)
-    scorer.nats(split, tg.Clock(scorer.runtime).start())
+    scorer.evaluate(split, tg.Clock(scorer.runtime).start())
     assert re.findall(r"eval_projected:(\d+)s", capsys.readouterr().out) == [str(len(split.target_bytes))] * 2
 
 
 def test_a_table_grows_with_its_entries_and_keeps_its_counts():
     tokens = np.random.default_rng(0).integers(0, 30, 60_001).astype(np.uint16)
-    whole = tg.Block(tokens[:-1], tokens[1:, None])
-    expected = tg.Counts(60_000).walk(tg.ngram_keys(whole.tokens, 0, 2), whole)
-    table, found = tg.Counts(10**9), []
+    whole = tg.Span(tokens[:-1], tokens[1:, None])
+    expected = tg.CountTable(60_000).walk(tg.ngram_keys(whole.tokens, 0, 2), whole)
+    table, found = tg.CountTable(10**9), []
     for end in range(100, 60_001, 100):
-        block = tg.Block(tokens[:end], tokens[end - 99 : end + 1, None])
-        found.append(table.walk(tg.ngram_keys(block.tokens, block.begin, 2), block))
+        span = tg.Span(tokens[:end], tokens[end - 99 : end + 1, None])
+        found.append(table.walk(tg.ngram_keys(span.tokens, span.begin, 2), span))
     for part in range(2):
         assert np.array_equal(np.concatenate([pair[part] for pair in found]), expected[part])
     assert len(table.tables[0]) < 3 * 1000 and len(table.tables[1]) < 3 * 30**3
@@ -112,5 +113,5 @@ def test_a_container_too_small_for_the_tables_is_refused_before_training(data, t
         (tmp_path / name).write_text(text)
     assert tg.free_host_memory() == 4000
     with pytest.raises(tg.UserError, match=r"host memory.* MIXER_ENABLED=0"):
-        checked_job(tmp_path / "run", DATA_PATH=data)
+        planned_run(tmp_path / "run", DATA_PATH=data)
     assert not (tmp_path / "run").exists()

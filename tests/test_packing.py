@@ -1,6 +1,6 @@
-"""The self-extracting script is the readable one: the same instructions, on the same lines."""
+"""The self-extracting script is the readable one: the same program, on the same lines."""
 
-import dis
+import ast
 import random
 import subprocess
 import sys
@@ -101,34 +101,51 @@ def unpack(packed):
     return space["s"]
 
 
-def instructions(code):
-    """Every operation with its line and argument. Variables are numbered, so two that merged would show."""
-    variables, listed = {}, []
-    for step in dis.get_instructions(code):
-        if step.opcode in dis.haslocal + dis.hasfree:
-            names = step.argval if isinstance(step.argval, tuple) else [step.argval]
-            listed.append((step.opname, [variables.setdefault(name, len(variables)) for name in names]))
-        elif step.opcode in dis.hasname or (step.opcode in dis.hasconst and isinstance(step.argval, str | float)):
-            listed.append((step.opname, step.argval))
-    return listed
+class Meaning(ast.NodeTransformer):
+    """Leaves all that can decide what a program does: no docstrings, and only the annotations that are read."""
+
+    def generic_visit(self, node):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+            node.body = node.body[1:] or [ast.Pass(lineno=node.body[0].lineno)]
+        if isinstance(node, ast.FunctionDef) and not node.decorator_list:
+            node.returns = None
+            for argument in (part for part in ast.walk(node.args) if isinstance(part, ast.arg)):
+                if "constexpr" not in ast.dump(argument):
+                    argument.annotation = None
+        return super().generic_visit(node)
 
 
-def functions(code):
-    """The innermost functions, whose instructions hold no annotations and no order of captured variables."""
-    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return [found for part in inner for found in functions(part)] if inner else [code] * bool(code.co_flags & 1)
+def meaning(text):
+    """Every node of the program with each statement's line, and the globals and attributes that each scope names.
+
+    A function's variables are numbered by their first use, so two that merged would show.
+    """
+    tree = Meaning().visit(ast.parse(text))
+    for top in tree.body:
+        for function in top.body if isinstance(top, ast.ClassDef) else [top]:
+            if isinstance(function, ast.FunctionDef):
+                nodes = list(ast.walk(function))
+                numbers = {node.arg: node.arg for node in nodes if isinstance(node, ast.arg)}
+                for name in (node for node in nodes if isinstance(node, ast.Name)):
+                    name.id = numbers.setdefault(name.id, str(len(numbers)))
+    lines = [node.lineno for node in ast.walk(tree) if isinstance(node, ast.stmt)]
+    return [ast.dump(top) for top in tree.body], lines, outside_names(compile(text, "script", "exec"))
 
 
-def test_the_packed_script_has_the_same_instructions_on_the_same_lines():
-    source = SCRIPT.read_bytes()
+def outside_names(code):
+    inner = [outside_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return code.co_name, [name for name in code.co_names if name != "__doc__"], inner
+
+
+def test_the_packed_script_is_the_same_program_on_the_same_lines():
+    source = tg.counted_script(tuple(tg.SCORER_SWITCHES)).readable
     packed = tg.pack_script(source)
-    before, after = (functions(compile(text, "script", "exec")) for text in (source, unpack(packed)))
-    assert len(before) > 100
-    for readable, short in zip(before, after, strict=True):
-        assert (readable.co_name, readable.co_firstlineno) == (short.co_name, short.co_firstlineno)
-        assert instructions(readable) == instructions(short)
+    expected = meaning(source)
+    assert meaning(unpack(packed)) == expected and b"class PPM(" in source
     assert len(packed) < len(source) / 4
     assert tg.pack_script(packed) == packed
+    for right, wrong in (("+1", "*7"), ("=9", "=8"), ("min(", "max(")):
+        assert meaning(wrong.join(unpack(packed).rsplit(right, 1))) != expected
 
 
 @pytest.mark.parametrize("saved", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")])

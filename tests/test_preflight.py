@@ -33,7 +33,7 @@ def simulated_clock(monkeypatch):
     now, forward = [0.0], tg.GPT.forward
 
     def timed_forward(model, ids, layout, visits, *others, **named):
-        now[0] += len(visits) if layout.offsets is not None else ids.numel() / 1000
+        now[0] += len(visits) if layout.cu_seqlens is not None else ids.numel() / 1000
         return forward(model, ids, layout, visits, *others, **named)
 
     monkeypatch.setattr(tg.GPT, "forward", timed_forward)
@@ -102,7 +102,7 @@ def test_little_of_the_replay_is_left_after_the_last_forward_pass(ranks):
     settings = settings_for(TTT_EVAL_SEQ_LEN=2560, MEMORY_GB=60)
     evaluator = tg.Evaluator(random_model(settings), True, settings, cpu_runtime(settings), [])
     lengths = np.append(np.random.default_rng(0).lognormal(6.3, 1.05, 49_999).astype(int) + 1, 97_114)
-    model_seconds = evaluator.work(lengths).sum() / ranks
+    model_seconds = tg.token_passes(evaluator, lengths).sum() / ranks
     rates = forecast.EvalRates(
         step=lambda shape: shape.live * shape.read,
         **dict.fromkeys(("document", "phase_token", "decode", "query_token", "look_up_token"), 0),

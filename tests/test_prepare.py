@@ -12,7 +12,7 @@ import time
 import numpy as np
 import pytest
 import zstandard
-from support import ROOT, checked_job, prepare, story_documents, write_jsonl
+from support import ROOT, planned_run, prepare, story_documents, write_jsonl
 
 import prepare_caseops_data
 import train_gpt as tg
@@ -136,7 +136,7 @@ SAVED_FORMS = {
 
 
 @pytest.mark.parametrize("name", [*SAVED_FORMS, "folder"])
-def test_d8_a_file_as_people_save_it_gives_the_same_shards(tmp_path, sp, name):
+def test_a_file_as_people_save_it_gives_the_same_shards(tmp_path, sp, name):
     if name == "folder":
         (tmp_path / name / "more").mkdir(parents=True)
         (tmp_path / name / ".DS_Store").write_bytes(b"\0\xff")
@@ -173,7 +173,7 @@ def test_d8_a_file_as_people_save_it_gives_the_same_shards(tmp_path, sp, name):
     ],
     ids=range(17),
 )
-def test_d8_bad_input_is_named(tmp_path, sp, refusal, name, content, message):
+def test_bad_input_is_named(tmp_path, sp, refusal, name, content, message):
     (tmp_path / name).write_bytes(content)
     assert message in refusal("--docs", tmp_path / name, *sp)
     assert list(tmp_path.glob("out/datasets/*")) == []
@@ -203,13 +203,13 @@ def test_the_contests_command_splits_off_50000_documents(tmp_path, sp, capsys):
     folder = prepare(tmp_path, "--docs", docs, *sp, "--max-docs", 60_500)
     assert folder == tmp_path / "datasets" / "fineweb10B_sp8192_lossless_caps_caseops_v1_reserved"
     assert [manifest(folder)[part]["documents"] for part in ("val", "train")] == [50_000, 10_500]
-    facts = tg.describe_data(checked_job(tmp_path / "run", DATA_PATH=tmp_path, VAL_DOCS=0, VAL_TOKENS=0))
+    facts = tg.describe_data(planned_run(tmp_path / "run", DATA_PATH=tmp_path, VAL_DOCS=0, VAL_TOKENS=0))
     assert facts["doc_order_hash"].startswith("33236cc6bd19fa6b")
     assert [manifest(prepare(tmp_path, "--docs", docs, *sp, "--max-docs", 200))["val"]["documents"]] == [10]
     assert "200 documents are too few for the contest's split: the first 10" in capsys.readouterr().out
 
 
-def test_d4_workers_write_the_same_bytes_and_no_stale_shard_survives(tmp_path):
+def test_workers_write_the_same_bytes_and_no_stale_shard_survives(tmp_path):
     options = ("--docs", write_jsonl(tmp_path / "docs.jsonl", story_documents(4000)), "--val-docs", 1000)
     alone = prepare(tmp_path / "a", *options, "--vocab-size", 400, "--shard-tokens", 50_000)
     assert len(contents(prepare(tmp_path / "b", *options, "--vocab-size", 350, "--shard-tokens", 9_000))) > 30

@@ -20,11 +20,12 @@ from proof_support import (
     tiny_run,
     with_fault,
 )
-from support import ROOT
+from support import ROOT, finished_run
 
 import train_gpt as tg
 from golf import cli
-from golf.proving import coded, prove, stepwise
+from golf.proving import coded, prove
+from golf.proving.entry import load_script
 from golf.tables import Verdict
 
 MODES = {
@@ -33,7 +34,7 @@ MODES = {
     "growing": {"TTT_CHUNK_SIZE": 8, "TTT_CHUNK_GROWTH": 0.5, "TTT_Q_LORA": 1, "TTT_V_LORA": 1, "TTT_RECOMPUTE": 5},
     "phased": PHASED,
 }
-OTHER_SCORERS = [name for name in tg.SCORER_SWITCHES if name != "hedge"]
+OTHER_SCORERS = [name for name in tg.SCORER_SWITCHES if name != "mixer"]
 
 
 @pytest.fixture(scope="module")
@@ -73,11 +74,12 @@ def positions_acted(printed):
     return int(re.search(r"differed from control at (\d+) positions", printed)[1])
 
 
-def test_another_process_decodes_the_headline_scorers_file(run, capsys):
+def test_another_process_decodes_the_default_headlines_file(run, tmp_path, capsys):
+    run = rescored(run, tmp_path / "again", MIXER_ENABLED=1)
     printed = golf(capsys, "prove", run, "--tokens", 400)
     file = coded.Coded.from_bytes((run / "proof.bin").read_bytes(), "")
     claimed = float(re.search(r"claimed ([\d,.]+),", printed)[1].replace(",", ""))
-    assert (file.scorer, file.tokens) == ("hedge", 400) and positions_acted(printed) >= 50
+    assert (file.scorer, file.tokens) == ("mixer", 400) and positions_acted(printed) >= 50
     assert claimed - 8 < 8 * len(file.payload) <= claimed + 0.02 * 400 + 64 and "recorded  passed" in printed
 
 
@@ -91,13 +93,14 @@ def test_every_scorer_and_mode_is_a_code(run, tmp_path, capsys, decodes_here, sc
 def test_a_phase_is_followed_exactly(run, tmp_path, capsys, decodes_here, monkeypatch):
     again = rescored(run, tmp_path / "again", **PHASED, VAL_DOCS=3)
     golf(capsys, "prove", again, "--scorer", "control")
-    opened = stepwise.StepwiseModel.open_document
+    stepwise = load_script((again / "train_gpt.packed.py").read_bytes()).StepwiseScorer
+    opened = stepwise.open_document
 
     def without_phases(self, tokens):
         self.evaluator.phase_ends = []
         opened(self, tokens)
 
-    monkeypatch.setattr(stepwise.StepwiseModel, "open_document", without_phases)
+    monkeypatch.setattr(stepwise, "open_document", without_phases)
     assert "batched" in failed(golf(capsys, "prove", again, "--scorer", "control", status=1))
 
 
@@ -133,9 +136,11 @@ def test_other_files_are_refused(kit, tmp_path, capsys, option, name):
 @pytest.mark.parametrize("difference", ["rounding", "payload", "device"])
 def test_a_decoder_that_computes_otherwise_writes_nothing(kit, tmp_path, capsys, monkeypatch, difference):
     path = shutil.copytree(kit, tmp_path / "kit") / "proof.bin"
-    file, after = coded.Coded.from_bytes(path.read_bytes(), ""), stepwise.StepwiseModel.after
+    file = coded.Coded.from_bytes(path.read_bytes(), "")
+    stepwise = load_script((kit / "train_gpt.packed.py").read_bytes()).StepwiseScorer
+    predict = stepwise.predict
     if difference == "rounding":
-        monkeypatch.setattr(stepwise.StepwiseModel, "after", lambda *arguments: after(*arguments) * (1 + 1e-6))
+        monkeypatch.setattr(stepwise, "predict", lambda *arguments: predict(*arguments) * (1 + 1e-6))
     elif difference == "payload":  # with a checksum to match
         file = dataclasses.replace(file, payload=b"\xff" * len(file.payload))
     else:
@@ -154,3 +159,11 @@ def test_mistakes_are_named_before_any_work(run, data, tmp_path, capsys):
     assert "--data" in golf(capsys, "prove", moved, status=2)
     (moved / "train_gpt.packed.py").write_text("raise SystemExit('executed')")
     assert "not the file that result.json describes" in golf(capsys, "prove", moved, "--data", data, status=2)
+
+
+def test_a_run_of_release_0_2_is_proved_and_audited_with_its_own_script(tmp_path, capsys, decodes_here):
+    script = ROOT / "tests" / "format2" / "train_gpt.packed.py"
+    options = {"EVAL_ARTIFACT": ROOT / "tests" / "format1" / "model.golf", "DATA_PATH": ROOT / "tests" / "format1"}
+    old = finished_run(tmp_path / "old", script=script, TTT_EVAL_SEQ_LEN=64, TOKEN_ORDER=3, **options).folder
+    assert "batched  passed" in golf(capsys, "prove", old, "--tokens", 300)
+    golf(capsys, "audit", old)

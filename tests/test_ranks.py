@@ -1,4 +1,4 @@
-"""Real torchrun jobs on gloo: the number of ranks changes nothing, and no rank is left waiting (S1, E4, R1, R3, R6)."""
+"""Real torchrun jobs on gloo: the number of ranks changes nothing, and no rank is left waiting."""
 
 import shutil
 import socket
@@ -11,7 +11,7 @@ import train_gpt as tg
 
 
 def hessians(run):
-    return tg.Checkpoint.from_bytes((run.folder / "checkpoint.pt").read_bytes(), "checkpoint").hessians
+    return tg.decode_checkpoint((run.folder / "checkpoint.pt").read_bytes(), "checkpoint").hessians
 
 
 def test_three_ranks_train_and_calibrate_as_one_does(smoke_run, data, tmp_path):
@@ -60,12 +60,13 @@ def test_two_nodes_with_their_own_folders_give_the_one_node_result(smoke_run, da
     assert run.result["val_bpb"] == pytest.approx(smoke_run.result["val_bpb"], abs=5e-3)  # GPTQ may round otherwise
 
 
-def test_r1_a_skewed_clock_idle_ranks_and_a_slow_export_all_finish(data, tmp_path):
+def test_a_skewed_clock_idle_ranks_and_a_slow_export_all_finish(data, tmp_path):
     patch = """
 ticks, export = iter(range(10**9)), tg.export_artifact
 tg.Clock.read = lambda clock: clock.spent + (next(ticks) - clock.started) * (1 + 9 * rank)
 start = tg.Clock.start
 tg.Clock.start = lambda clock: (setattr(start(clock), "started", next(ticks)), clock)[1]
+tg.dist.distributed_c10d.default_pg_timeout = tg.datetime.timedelta(seconds=2)  # the export outlasts torch's own limit
 tg.export_artifact = lambda *arguments: (time.sleep(3), export(*arguments))[1]
 """
     options = {"MAX_WALLCLOCK_SECONDS": 300, "ITERATIONS": 1000, "MICRO_BATCHES": 2, "VAL_DOCS": 1}
@@ -74,7 +75,7 @@ tg.export_artifact = lambda *arguments: (time.sleep(3), export(*arguments))[1]
     assert 1 < run.result["steps"] < 300 / 19  # the fastest clock, rank 2's, decides
 
 
-def test_r6_a_non_finite_loss_on_one_rank_stops_all(data, tmp_path):
+def test_a_non_finite_loss_on_one_rank_stops_all(data, tmp_path):
     patch = """
 loss = tg.GPT.summed_loss
 tg.GPT.summed_loss = lambda *arguments: loss(*arguments) * (float("nan") if rank else 1)

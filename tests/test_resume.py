@@ -5,7 +5,7 @@ import shlex
 import types
 
 import pytest
-from support import checked_job, ended, finished_run, launch, patched_script, run_here, start
+from support import ended, finished_run, launch, patched_script, planned_run, run_here, start
 
 import train_gpt as tg
 
@@ -94,7 +94,7 @@ def test_two_ranks_continue_what_one_began(unbroken, data, tmp_path):
 
 def interrupt_training(folder, monkeypatch, **options):
     def stop(trainer, *arguments):
-        if trainer.optimizer.count == 3:
+        if trainer.optimizer.steps == 3:
             raise KeyboardInterrupt
         return accumulate(trainer, *arguments)
 
@@ -121,11 +121,13 @@ def test_only_the_same_run_continues_and_only_from_an_intact_file(data, tmp_path
     interrupt_training(tmp_path, monkeypatch, DATA_PATH=data, **SMALL)
     saved = (tmp_path / "progress.bin").read_bytes()
     with pytest.raises(tg.UserError, match="unfinished run with other settings"):
-        checked_job(tmp_path, DATA_PATH=data, MATRIX_LR=0.01, **SMALL)
+        planned_run(tmp_path, DATA_PATH=data, MATRIX_LR=0.01, **SMALL)
     with monkeypatch.context() as patch, pytest.raises(tg.UserError, match="unfinished run with other"):
-        patch.setattr(tg, "own_script", lambda: (b"edited", b"edited"))
-        checked_job(tmp_path, DATA_PATH=data, **SMALL)
-    for damaged in (saved[:-1], b"", saved[:99] + bytes([saved[99] ^ 1]) + saved[100:], b"GOLFPRG2" + saved[8:]):
+        patch.setattr(tg, "counted_script", lambda scorers: tg.CountedScript(b"edited", b"edited", "edited"))
+        planned_run(tmp_path, DATA_PATH=data, **SMALL)
+    half = len(saved) // 2
+    flipped = saved[:half] + bytes(byte ^ 1 for byte in saved[half : half + 999]) + saved[half + 999 :]
+    for damaged in (saved[:-1], b"", flipped, tg.save_tensors({"state": []})):
         (tmp_path / "progress.bin").write_bytes(damaged)
         with pytest.raises(tg.UserError, match=r"progress\.bin is damaged"):
             run_here(tmp_path, DATA_PATH=data, **SMALL)
@@ -155,13 +157,13 @@ def test_a_log_that_cannot_grow_stops_every_rank(data, tmp_path):
 
 
 def test_two_runs_never_share_a_folder(data, tmp_path):
-    script = patched_script(tmp_path, "tg.run_job = lambda job: (print(flush=True), time.sleep(500))")
+    script = patched_script(tmp_path, "tg.execute_run = lambda job: (print(flush=True), time.sleep(500))")
     first = start(script, DATA_PATH=data, ARTIFACT_DIR=tmp_path / "run")
     try:
         first.stdout.readline()
         with pytest.raises(tg.UserError, match="Another process is running"):
-            checked_job(tmp_path / "run", DATA_PATH=data)
+            planned_run(tmp_path / "run", DATA_PATH=data)
     finally:
         first.kill()
     ended(first)
-    assert checked_job(tmp_path / "run", DATA_PATH=data).folder == tmp_path / "run"
+    assert planned_run(tmp_path / "run", DATA_PATH=data).folder == tmp_path / "run"

@@ -6,7 +6,7 @@ import re
 import shutil
 
 import pytest
-from support import Run, checked_job, finished_run, launch, prepare, run_here, story_documents, write_jsonl
+from support import Run, finished_run, launch, planned_run, prepare, run_here, story_documents, write_jsonl
 
 import train_gpt as tg
 
@@ -45,7 +45,7 @@ def test_a_run_reports_figures_that_agree_with_its_files(smoke_run):
     assert f"val_bpb:{result['val_bpb']:.8f}" in smoke_run.log.splitlines()[-1]
 
 
-def test_s8_a_subset_is_labelled(smoke_run, data, tmp_path):
+def test_a_subset_is_labelled(smoke_run, data, tmp_path):
     assert smoke_run.result["scored_bytes"] == sum(len(text.encode()) for text in story_documents(4))
     assert not smoke_run.result["full_validation"] and "final_subset " in smoke_run.log
     assert not json.loads((smoke_run.folder / "submission.json").read_text())["full_validation"]
@@ -54,7 +54,7 @@ def test_s8_a_subset_is_labelled(smoke_run, data, tmp_path):
     assert whole.result["scored_bytes"] == sum(len(text.encode()) for text in story_documents(6))
 
 
-def test_e2_the_counted_files_alone_give_the_logged_score(smoke_run, data, tmp_path):
+def test_the_counted_files_alone_give_the_logged_score(smoke_run, data, tmp_path):
     for path in (*data.glob("fineweb_val_*"), smoke_run.folder / "model.golf"):
         shutil.copy(path, tmp_path)
     shutil.copy(smoke_run.folder / "train_gpt.packed.py", tmp_path / "train_gpt.py")
@@ -67,7 +67,7 @@ def test_e2_the_counted_files_alone_give_the_logged_score(smoke_run, data, tmp_p
         assert again.result[name] == smoke_run.result[name]
 
 
-def test_e1_one_byte_over_the_cap_fails_and_keeps_its_files(smoke_run, data, tmp_path):
+def test_one_byte_over_the_cap_fails_and_keeps_its_files(smoke_run, data, tmp_path):
     options = {"DATA_PATH": data, "EXPORT_CHECKPOINT": smoke_run.folder / "checkpoint.pt", "QUANTIZER": "int6"}
     size = run_here(tmp_path / "free", **options).result["artifact_bytes"]
     assert finished_run(tmp_path / "at", SUBMISSION_SIZE_CAP=size, **options).result["within_limits"]
@@ -84,9 +84,9 @@ def test_the_limits_are_the_contests():
     assert broken == ["artifact_bytes:16000001 limit:16000000", "eval_seconds:600.1 limit:600"]
 
 
-def test_e3_the_checkpoint_is_saved_before_the_export(data, tmp_path, monkeypatch):
+def test_the_checkpoint_is_saved_before_the_export(data, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(tg, "sweep", lambda *arguments: 1 / 0)
+        patch.setattr(tg, "round_with_feedback", lambda *arguments: 1 / 0)
         run_here(tmp_path, DATA_PATH=data, **QUICK)
     with pytest.raises(tg.UserError, match="unfinished run") as refusal:
         run_here(tmp_path, DATA_PATH=data, SEED=5, **QUICK)
@@ -94,7 +94,7 @@ def test_e3_the_checkpoint_is_saved_before_the_export(data, tmp_path, monkeypatc
     assert run_here(tmp_path, DATA_PATH=data, **advice).result["steps"] == 2
 
 
-def test_e5_the_models_shape_comes_from_the_artifact(smoke_run, data, tmp_path):
+def test_the_models_shape_comes_from_the_artifact(smoke_run, data, tmp_path):
     other_shape = {"NUM_LAYERS": 2, "LOGIT_SOFTCAP": 5, "MATRIX_BITS": 3}
     again = run_here(tmp_path, DATA_PATH=data, EVAL_ARTIFACT=smoke_run.folder / "model.golf", **other_shape)
     assert again.result["val_bpb"] == pytest.approx(smoke_run.result["val_bpb"], abs=1e-9)
@@ -105,10 +105,10 @@ def test_e5_the_models_shape_comes_from_the_artifact(smoke_run, data, tmp_path):
 def test_an_artifact_refuses_another_tokenizers_data(smoke_run, tmp_path):
     other = prepare(tmp_path, "--docs", write_jsonl(tmp_path / "a.jsonl", story_documents(99, 5)), "--vocab-size", 400)
     with pytest.raises(tg.UserError, match="another tokenizer"):
-        checked_job(tmp_path / "run", DATA_PATH=other, EVAL_ARTIFACT=smoke_run.folder / "model.golf")
+        planned_run(tmp_path / "run", DATA_PATH=other, EVAL_ARTIFACT=smoke_run.folder / "model.golf")
 
 
-def test_s6_another_validation_set_gives_the_same_artifact(data, tmp_path):
+def test_another_validation_set_gives_the_same_artifact(data, tmp_path):
     docs = write_jsonl(tmp_path / "docs.jsonl", story_documents(200)[6:])
     val = write_jsonl(tmp_path / "val.jsonl", story_documents(5, seed=9))
     other = prepare(tmp_path / "other", "--docs", docs, "--val", val, "--sp", data / "tokenizer.model")
@@ -155,14 +155,14 @@ def test_mistakes_are_found_before_training(data, tmp_path, variables, cause):
 
 
 @pytest.mark.parametrize(("slowdown", "batches"), [(1, range(8, 9)), (3, range(2, 8))])
-def test_r2_the_budget_holds_with_calibration_inside_it(data, tmp_path, monkeypatch, slowdown, batches):
+def test_the_budget_holds_with_calibration_inside_it(data, tmp_path, monkeypatch, slowdown, batches):
     """On a simulated clock: a step takes 1 s and a calibration batch 2 s, or longer than warm-up measured."""
     now, forward = [0.0], tg.GPT.forward
 
-    def timed_forward(model, ids, layout, visits, taps=(), *others, **named):
-        calibrating = bool(taps and taps[0].hessians)
-        now[0] += (2 * (slowdown if now[0] > 10 else 1) if calibrating else 1) * (layout.offsets is not None)
-        return forward(model, ids, layout, visits, taps, *others, **named)
+    def timed_forward(model, ids, layout, visits, attachments=(), *others, **named):
+        calibrating = bool(attachments and attachments[0].calibration)
+        now[0] += (2 * (slowdown if now[0] > 10 else 1) if calibrating else 1) * (layout.cu_seqlens is not None)
+        return forward(model, ids, layout, visits, attachments, *others, **named)
 
     monkeypatch.setattr(tg.GPT, "forward", timed_forward)
     monkeypatch.setattr(tg.time, "perf_counter", lambda: now[0])

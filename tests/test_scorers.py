@@ -19,18 +19,18 @@ def make_scorers(capacity, spellings=SPELLINGS, **variables):
     return tg.Scorers(tg.ScorerSetup(settings_for(**ALL_ON | variables).score, spellings, capacity, CPU))
 
 
-def score_block(scorers, block, p):
-    facts = scorers.look_up(block)
+def score_block(scorers, span, p):
+    lookups = scorers.look_up(span)
     targets, *queries = (
-        torch.from_numpy(ids.astype(np.int64)) for ids in (block.targets, *(f["queries"] for f in facts))
+        torch.from_numpy(ids.astype(np.int64)) for ids in (span.targets, *(f["queries"] for f in lookups))
     )
-    return scorers.replay(block, facts, scorers.observe(torch.from_numpy(p).log().float(), targets, queries))
+    return scorers.replay(span, lookups, scorers.observe(torch.from_numpy(p).log().float(), targets, queries))
 
 
 def batched(tokens, p, scorers=None, **variables):
     """As evaluation does it: each scorer's loss on each true target."""
     tokens = np.array(tokens, np.uint16)
-    nats = score_block(scorers or make_scorers(len(p), **variables), tg.Block(tokens[:-1], tokens[1:, None]), p)
+    nats = score_block(scorers or make_scorers(len(p), **variables), tg.Span(tokens[:-1], tokens[1:, None]), p)
     return {name: losses[:, 0] for name, losses in nats.items()}
 
 
@@ -39,8 +39,8 @@ def stepwise(tokens, p, **variables):
     tokens, scorers, rows = np.array(tokens, np.uint16), make_scorers(len(p), **variables), []
     for i in range(len(p)):
         prefix, every_token = tokens[: i + 1].copy(), np.arange(VOCAB, dtype=np.uint16)[None]
-        rows.append(score_block(scorers, tg.Block(prefix, every_token, advance=False), p[i : i + 1]))
-        score_block(scorers, tg.Block(prefix, tokens[i + 1 : i + 2, None]), p[i : i + 1])
+        rows.append(score_block(scorers, tg.Span(prefix, every_token, advance=False), p[i : i + 1]))
+        score_block(scorers, tg.Span(prefix, tokens[i + 1 : i + 2, None]), p[i : i + 1])
     return {name: np.exp(-np.concatenate([row[name] for row in rows])) for name in rows[0]}
 
 
@@ -80,11 +80,11 @@ def test_every_distribution_matches_its_reference(seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_s3_distributions_sum_to_one_and_are_what_evaluation_charges(seed, monkeypatch):
+def test_distributions_sum_to_one_and_are_what_evaluation_charges(seed, monkeypatch):
     """The stepwise pass never holds a target or a later token, so equal losses show that evaluation uses neither."""
     rng = np.random.default_rng(seed)
     (tokens, p), variables = repetitive_text(rng, 150), random_settings(rng) | (FIXED_GATES if seed < 2 else {})
-    monkeypatch.setattr(tg, "REPLAY_BLOCK", 37)
+    monkeypatch.setattr(tg, "REPLAY_SPAN", 37)
     nats = batched(tokens, p, **variables)
     for name, distributions in stepwise(tokens, p, **variables).items():
         np.testing.assert_allclose(distributions.sum(1), 1, atol=1e-5, err_msg=name)
@@ -98,12 +98,12 @@ def test_counts_match_a_dictionary(seed):
     alphabet = rng.choice([0, 1, 2, 3, 256, 65535], rng.integers(2, 6), replace=False)
     phrases = [rng.choice(alphabet, rng.integers(1, 40)) for _ in range(5)]
     tokens = np.concatenate([phrases[i] for i in rng.integers(0, 5, rng.choice([2, 300]))]).astype(np.uint16)
-    block, history = tg.Block(tokens[:-1], tokens[1:, None]), {}
-    known, counts = tg.Counts(len(tokens) - 1).walk(tg.ngram_keys(block.tokens, 0, length), block)
-    assert not known["seen"][: length - 1].any()
+    span, history = tg.Span(tokens[:-1], tokens[1:, None]), {}
+    known, counts = tg.CountTable(len(tokens) - 1).walk(tg.ngram_keys(span.tokens, 0, length), span)
+    assert not known["total"][: length - 1].any()
     for i in range(length - 1, len(tokens) - 1):
         earlier = history.setdefault(tokens[i + 1 - length : i + 1].tobytes(), [])
-        assert (known["seen"][i], counts[i, 0]) == (len(earlier), earlier.count(tokens[i + 1]))
+        assert (known["total"][i], counts[i, 0]) == (len(earlier), earlier.count(tokens[i + 1]))
         if earlier:
             assert known["top_count"][i] == earlier.count(known["top"][i]) == max(map(earlier.count, set(earlier)))
             assert (known["latest"][i], known["distinct"][i]) == (earlier[-1], len(set(earlier)))
@@ -137,7 +137,7 @@ def test_ppm_alone_is_method_d_with_exclusion(order):
 
 
 @pytest.mark.parametrize("gates", [{}, FIXED_GATES, FIXED_GATES | {"HEDGE_ENABLED": 1}])
-def test_s4_random_tokens_cost_their_entropy(gates):
+def test_random_tokens_cost_their_entropy(gates):
     tokens = [1, *np.random.default_rng(0).integers(0, VOCAB, 30_000)]
     nats = batched(tokens, np.full((30_000, VOCAB), 1 / VOCAB), TOKEN_ORDER=3, TOKEN_THRESHOLD=0, **gates)
     excess = {name: (losses.sum() - 30_000 * math.log(VOCAB)) / math.log(2) for name, losses in nats.items()}

@@ -1,13 +1,17 @@
-"""The score is causal, normalised and counted once (the S faults), through the real evaluation loop."""
+"""The score is causal, normalised and counted once, through the real evaluation loop."""
 
 import collections
 import itertools
 import math
+import types
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from support import SPELLINGS, cpu_runtime, packed_row, random_model, settings_for, split_of
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import train_gpt as tg
 
@@ -34,11 +38,11 @@ def evaluator(**variables):
 
 def score(tokens, **variables):
     """Each scorer's loss on each target."""
-    return evaluator(**variables).nats(split_of(tokens))
+    return evaluator(**variables).evaluate(split_of(tokens))
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_s1_every_target_is_scored_once_at_any_batch_size(mode):
+def test_every_target_is_scored_once_at_any_batch_size(mode):
     alone, *batched = (score(TOKENS, TTT_BATCH_SIZE=size, **MODES[mode]) for size in (1, 2, 32))
     assert len(alone["control"]) == len(TOKENS) - 1 and alone["control"].min() > 0
     for nats, name in itertools.product(batched, alone):
@@ -46,12 +50,12 @@ def test_s1_every_target_is_scored_once_at_any_batch_size(mode):
 
 
 @pytest.mark.parametrize("repeat", [0, 2])
-def test_s1_a_dropped_or_repeated_chunk_stops_the_run(monkeypatch, repeat):
+def test_a_dropped_or_repeated_chunk_stops_the_run(monkeypatch, repeat):
     scorer = evaluator(TTT_BATCH_SIZE=2)
     steps = scorer.steps
     monkeypatch.setattr(scorer, "steps", lambda lengths: [*steps(lengths)][:1] * repeat + [*steps(lengths)][1:])
     with pytest.raises(tg.RunError, match="exactly once"):
-        scorer.nats(split_of(TOKENS))
+        scorer.evaluate(split_of(TOKENS))
 
 
 @pytest.mark.parametrize(
@@ -59,17 +63,17 @@ def test_s1_a_dropped_or_repeated_chunk_stops_the_run(monkeypatch, repeat):
 )
 def test_without_ttt_a_target_sees_its_own_documents_window(stride, window_starts):
     scorer, split = evaluator(TTT_ENABLED=0, EVAL_STRIDE=stride), split_of(TOKENS)
-    nats = scorer.nats(split)["control"]
+    nats = scorer.evaluate(split)["control"]
     for start, length in zip(split.starts, split.lengths, strict=True):
         for position in range(length):
             window = torch.from_numpy(TOKENS[start + window_starts[position] : start + position + 1])
-            state = scorer.model(window[None], tg.Layout(torch.arange(len(window))[None]), scorer.visits)
+            state = scorer.model(window[None], tg.AttentionLayout(torch.arange(len(window))[None]), scorer.visits)
             expected = -scorer.model.logits(state)[0, -1].log_softmax(0)[TOKENS[start + position + 1]]
             assert nats[start + position] == pytest.approx(expected.item(), abs=1e-5)
 
 
 @pytest.mark.parametrize(("mode", "target"), [*itertools.product(MODES, [21, 36]), ("ttt", 4), ("ttt", 28)])
-def test_s3_the_probabilities_of_all_targets_sum_to_one(mode, target):
+def test_the_probabilities_of_all_targets_sum_to_one(mode, target):
     totals = collections.Counter()
     for token in range(VOCAB):  # BOS too, which ends the document early
         tokens = TOKENS.copy()
@@ -81,7 +85,7 @@ def test_s3_the_probabilities_of_all_targets_sum_to_one(mode, target):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_s5_changing_a_token_changes_no_earlier_loss(mode):
+def test_changing_a_token_changes_no_earlier_loss(mode):
     before = score(TOKENS, **MODES[mode])
     for position in range(13, 31):
         tokens = TOKENS.copy()
@@ -108,7 +112,7 @@ def test_chunks_grow_with_the_position_and_the_work_is_counted():
     chunks = list(itertools.islice(scorer.chunks(), 9))
     assert [chunk.end for chunk in chunks] == [16, 32, 48, 72, 104, 152, 216, 280, 344]
     assert [chunk.first for chunk in chunks[5:]] == [0, 16, 80, 144]
-    assert scorer.work(np.array([1, 16, 17, 220])).tolist() == [1, 16, 16 + 17, 424 + 200 + 140]
+    assert tg.token_passes(scorer, np.array([1, 16, 17, 220])).tolist() == [1, 16, 16 + 17, 424 + 200 + 140]
 
 
 @pytest.mark.parametrize("recompute", [0, 3])
@@ -119,7 +123,7 @@ def test_cached_keys_differ_from_fresh_ones_only_by_what_was_learnt_since(recomp
 
     np.testing.assert_allclose(*both(TTT_LORA_LR=0), atol=1e-5)
     assert not np.allclose(*both(), atol=1e-2)
-    assert evaluator(TTT_RECOMPUTE=recompute).work(np.array([12])).tolist() == [12 + 2 * recompute]
+    assert tg.token_passes(evaluator(TTT_RECOMPUTE=recompute), np.array([12])).tolist() == [12 + 2 * recompute]
 
 
 def test_a_cache_follows_the_window_as_it_slides():
@@ -146,41 +150,71 @@ def test_a_phase_is_an_epoch_of_sgd_on_the_documents_scored_so_far(monkeypatch):
         for weight, momentum in zip(weights, momenta, strict=True):
             weight.data -= rate * momentum
     model.requires_grad_(False)
-    assert phased[12:] == pytest.approx(by_hand.nats(split_of(TOKENS))["control"][12:], abs=1e-3)
+    assert phased[12:] == pytest.approx(by_hand.evaluate(split_of(TOKENS))["control"][12:], abs=1e-3)
     assert phased[12:] != pytest.approx(score(TOKENS)["control"][12:], abs=0.05)
 
 
-def test_a_warm_start_is_the_a_that_the_phases_last_document_ended_with():
+def test_a_warm_start_is_the_a_that_the_phases_last_document_ended_with(monkeypatch):
     warm, cold = evaluator(**MODES["phased"] | {"PHASED_TTT_NUM_PHASES": 1}), evaluator(TTT_BATCH_SIZE=1)
-    nats = warm.nats(split_of(TOKENS))["control"]
-    cold.batches = lambda lengths, documents: [np.array([document]) for document in sorted(documents)]
-    cold.nats(split_of(TOKENS[:33]))  # document 3 comes last
-    ended_with = cold.adapters.weights[0, : cold.adapters.a_size]
-    torch.testing.assert_close(warm.adapters.start_a(4), ended_with, atol=1e-4, rtol=0)
-    assert not torch.allclose(ended_with, cold.adapters.start_a(3), atol=1e-3)
+    nats = warm.evaluate(split_of(TOKENS))["control"]
+    in_order = lambda evaluator, lengths, documents: [np.array([index]) for index in sorted(documents)]  # noqa: E731
+    monkeypatch.setattr(tg, "plan_batches", in_order)
+    cold.evaluate(split_of(TOKENS[:33]))  # document 3 comes last
+    ended_with = cold.adapters.weights[0, : cold.adapters.a_numel]
+    torch.testing.assert_close(warm.adapters.initial_a(4), ended_with, atol=1e-4, rtol=0)
+    assert not torch.allclose(ended_with, cold.adapters.initial_a(3), atol=1e-3)
     assert nats[36:] != pytest.approx(score(TOKENS, PHASED_TTT_PREFIX_DOCS=4, PHASED_TTT_NUM_PHASES=1)["control"][36:])
 
 
 @pytest.mark.parametrize("mode", ["ttt", "phased"])
-def test_s7_scoring_and_adapting_leave_the_model_as_it_was(mode):
+def test_scoring_and_adapting_leave_the_model_as_it_was(mode):
     settings = settings_for(**TOY | MODES[mode])
     model, runtime = random_model(settings), cpu_runtime(settings)
     with torch.inference_mode():
         tg.plain_score(model, True, split_of(TOKENS[:7]), settings, runtime)
-    first, second = (tg.Evaluator(model, True, settings, runtime, SPELLINGS).nats(split_of(TOKENS)) for _ in range(2))
+    first, second = (
+        tg.Evaluator(model, True, settings, runtime, SPELLINGS).evaluate(split_of(TOKENS)) for _ in range(2)
+    )
     assert first["hedge"].tolist() == second["hedge"].tolist()
     torch.testing.assert_close(model.state_dict(), random_model(settings).state_dict(), atol=0, rtol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-def test_r4_long_documents_get_smaller_batches():
-    scorer = evaluator(TTT_EVAL_SEQ_LEN=1000, MEMORY_GB=0.1, TTT_BATCH_SIZE=32)
-    lengths = np.array([10] * 40 + [5000] * 5 + [200] * 10)
-    batches = scorer.batches(lengths, np.arange(55))
-    assert sorted(np.concatenate(batches)) == list(range(55))
-    assert len(batches[0]) < 5 and max(map(len, batches)) == 32
-    token_bytes = tg.activation_bytes(scorer.model.shape, torch.float32, compiled=False)
-    assert max(len(batch) * min(1000, lengths[batch].max()) * token_bytes for batch in batches) <= 1e8
+class PeakMemory(TorchDispatchMode):
+    """The most bytes that the tensors made under it hold at one time."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, operator, _, arguments=(), keywords=None):
+        result = operator(*arguments, **keywords or {})
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x)):
+            if id(storage) not in self.live:
+                self.live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, id(storage))
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+@pytest.mark.parametrize(
+    ("length", "variables"),
+    [
+        (120, {"TTT_CHUNK_SIZE": 50}),
+        (4, {"TTT_CHUNK_SIZE": 2, "TTT_LORA_RANK": 64}),
+        (400, {"TTT_CHUNK_SIZE": 8, "TTT_RECOMPUTE": 0, "NUM_KV_HEADS": 4}),
+    ],
+    ids=["activations", "adapters", "cache"],
+)
+def test_a_batch_stays_within_the_memory_that_it_is_given(length, variables):
+    scorer = evaluator(TTT_EVAL_SEQ_LEN=1000, MEMORY_GB=0.05, TTT_BATCH_SIZE=1000, **variables)
+    split = split_of(tg.synthetic_tokens(1000 * length + 1, VOCAB, length))
+    batch = tg.plan_batches(scorer, split.lengths, np.arange(1000))[0]
+    tokens = torch.from_numpy(split.tokens.astype(np.int64))
+    no_scorers = types.SimpleNamespace(tokens=tokens, open_batch=lambda *_: None, keep=lambda *_: None)
+    with PeakMemory() as memory:
+        scorer.score_batch(split, batch, no_scorers)
+    assert 1 < len(batch) < 1000 and 0.1 * 5e7 < memory.peak <= 5e7
 
 
 def test_bpb_is_total_nats_over_ln_2_over_total_bytes():

@@ -1,6 +1,8 @@
-"""Settings are parsed as people write them, and mistakes are refused by name (R7, R8)."""
+"""Settings are parsed as people write them, and mistakes are refused by name."""
 
 import ast
+import importlib.resources
+import re
 import subprocess
 import sys
 
@@ -104,7 +106,17 @@ assert state() == before and not torch.distributed.is_initialized()
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr, list(tmp_path.iterdir())) == (0, "", "", [])
-    assert ast.parse(SCRIPT.read_text(encoding="utf-8"), feature_version=(3, 10))
+
+
+def test_the_code_needs_nothing_newer_than_python_3_10():
+    versions = importlib.resources.files("mypy").joinpath("typeshed/stdlib/VERSIONS").read_text()
+    too_new = {module for module, minor in re.findall(r"^([\w.]+): 3\.(\d+)-", versions, re.M) if int(minor) > 10}
+    assert "tomllib" in too_new
+    for path in (SCRIPT, ROOT / "prepare_caseops_data.py", *ROOT.glob("golf/**/*.py")):
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"), feature_version=(3, 10))))
+        imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+        imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+        assert not imported & too_new, path
 
 
 def test_the_manual_lists_the_settings_as_declared():

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import sentencepiece
-from support import checked_job, launch, prepare, run_here, story_documents, write_jsonl, write_shard
+from support import launch, planned_run, prepare, run_here, story_documents, write_jsonl, write_shard
 
 import train_gpt as tg
 
@@ -48,13 +48,13 @@ def test_the_contests_shards_give_the_contests_counts(outside, tmp_path):
 def test_real_validation_text_gives_the_known_tokens_and_bytes(outside, official_tokenizer, tmp_path):
     docs, val = write_jsonl(tmp_path / "docs.jsonl", story_documents(3)), outside / "corpus/val.jsonl.gz"
     folder = prepare(tmp_path, "--docs", docs, "--val", val, "--sp", official_tokenizer, "--shard-tokens", 300_000)
-    facts = tg.describe_data(checked_job(tmp_path / "run", DATA_PATH=folder, VAL_DOCS=0, VAL_TOKENS=0))
+    facts = tg.describe_data(planned_run(tmp_path / "run", DATA_PATH=folder, VAL_DOCS=0, VAL_TOKENS=0))
     assert (facts["scored_documents"], facts["scored_tokens"], facts["scored_bytes"]) == (901, 808_616, 2_504_310)
     assert facts["data_sha256"].startswith("e3c3ac675c35a501")
 
 
 @pytest.mark.parametrize("model", ["trained", "fineweb_1024_bpe.model", "caseops"])
-def test_d1_bytes_are_those_of_the_original_text(request, data, tmp_path, model):
+def test_bytes_are_those_of_the_original_text(request, data, tmp_path, model):
     if model == "trained":
         path = data / "tokenizer.model"
     elif model == "caseops":
@@ -63,41 +63,41 @@ def test_d1_bytes_are_those_of_the_original_text(request, data, tmp_path, model)
         path = request.getfixturevalue("outside") / "contest" / model
     docs = write_jsonl(tmp_path / "docs.jsonl", ["the cat sat", "😀", "Hello NASA iPhone", "training text"])
     folder = prepare(tmp_path, "--docs", docs, "--val-docs", 3, "--sp", path)
-    split = checked_job(tmp_path / "run", DATA_PATH=folder).split
+    split = planned_run(tmp_path / "run", DATA_PATH=folder).split
     assert np.add.reduceat(split.target_bytes, split.starts).tolist() == [11, 4, 17]
 
 
-def test_d2_caseops_without_sidecars_is_refused(folder, tmp_path):
+def test_caseops_without_sidecars_is_refused(folder, tmp_path):
     for name in ("manifest.json", "fineweb_val_bytes_000000.bin"):
         (folder / name).unlink()
     with pytest.raises(tg.UserError, match="need their sidecars"):
-        checked_job(tmp_path / "run", DATA_PATH=folder, TOKENIZER_PATH=folder / "tokenizer.model")
+        planned_run(tmp_path / "run", DATA_PATH=folder, TOKENIZER_PATH=folder / "tokenizer.model")
 
 
 @pytest.mark.parametrize("shard_size", [7, 500, 10**6])
-def test_d3_a_wrong_split_stops_the_run_and_natural_duplicates_are_reported(bare, tmp_path, shard_size):
+def test_a_wrong_split_stops_the_run_and_natural_duplicates_are_reported(bare, tmp_path, shard_size):
     val, train = documents(100, seed=0), documents(50, seed=1)
 
     def with_leak(count):
         stream = np.concatenate([*train, [tg.BOS], val[50][:-1], [*val[51], 9], *val[100 - count :]])
         return bare(np.split(stream, range(shard_size, len(stream), shard_size)), np.concatenate([[tg.BOS], *val]))
 
-    assert [checked_job(tmp_path / "run", **with_leak(count)).leaked_documents for count in (0, 2)] == [0, 2]
+    assert [planned_run(tmp_path / "run", **with_leak(count)).leaked_documents for count in (0, 2)] == [0, 2]
     with pytest.raises(tg.UserError, match="20 of 100 validation documents are also in the training shards"):
-        checked_job(tmp_path / "run", **with_leak(20))
+        planned_run(tmp_path / "run", **with_leak(20))
 
 
-def test_d3_the_ranks_share_the_search(bare, tmp_path):
+def test_the_ranks_share_the_search(bare, tmp_path):
     val = documents(100, seed=0)
     shards = [np.concatenate(part) for part in (val[:4], documents(9, seed=1), val[2:6], val[-3:])]
     done = launch(ranks=2, ARTIFACT_DIR=tmp_path / "run", **bare(shards, np.concatenate(val)))
     assert done.returncode != 0 and done.stderr.count("error: 9 of 100 validation documents") == 1
 
 
-def test_d3_scoring_an_artifact_opens_no_training_file(folder, smoke_run, tmp_path):
+def test_scoring_an_artifact_opens_no_training_file(folder, smoke_run, tmp_path):
     (folder / "fineweb_train_000000.bin").write_text("not a shard")
     result = run_here(tmp_path / "run", DATA_PATH=folder, EVAL_ARTIFACT=smoke_run.folder / "model.golf").result
-    assert result["leaked_documents"] is None and result["val_bpb"] == pytest.approx(smoke_run.result["val_bpb"])
+    assert result["val_bpb"] == pytest.approx(smoke_run.result["val_bpb"])
 
 
 @pytest.mark.parametrize(
@@ -112,23 +112,23 @@ def test_d3_scoring_an_artifact_opens_no_training_file(folder, smoke_run, tmp_pa
         ([[1, 6, 7]], [1, 8, 999], "holds token 999"),
     ],
 )
-def test_d5_d6_unusable_shards_are_refused(bare, tmp_path, train, val, cause):
+def test_d6_unusable_shards_are_refused(bare, tmp_path, train, val, cause):
     with pytest.raises(tg.UserError, match=cause):
-        checked_job(tmp_path / "run", **bare(train, val))
+        planned_run(tmp_path / "run", **bare(train, val))
 
 
-def test_d5_d6_empty_documents_and_a_trailing_bos_score_and_sidecars_are_not_tokens(bare, tmp_path):
+def test_d6_empty_documents_and_a_trailing_bos_score_and_sidecars_are_not_tokens(bare, tmp_path):
     result = run_here(tmp_path / "run", **bare([[1, 6, 7], []], [1, 1, 8, 1, 9, 10, 1]), **QUICK).result
     assert (result["scored_documents"], result["scored_tokens"], result["scored_bytes"]) == (3, 6, 3)
     assert result["full_validation"] and np.isfinite(result["val_bpb"])
 
 
-def test_d6_another_vocabulary_is_refused(data, tmp_path):
+def test_another_vocabulary_is_refused(data, tmp_path):
     with pytest.raises(tg.UserError, match="the tokenizer has 400"):
-        checked_job(tmp_path / "run", DATA_PATH=data, VOCAB_SIZE=300)
+        planned_run(tmp_path / "run", DATA_PATH=data, VOCAB_SIZE=300)
     other = prepare(tmp_path, "--docs", write_jsonl(tmp_path / "a.jsonl", story_documents(50)), "--vocab-size", 350)
     with pytest.raises(tg.UserError, match="is not the tokenizer that made"):
-        checked_job(tmp_path / "run", DATA_PATH=data, TOKENIZER_PATH=other / "tokenizer.model")
+        planned_run(tmp_path / "run", DATA_PATH=data, TOKENIZER_PATH=other / "tokenizer.model")
 
 
 @pytest.fixture
@@ -148,26 +148,26 @@ def plain_tokenizer(tmp_path):
     return tmp_path / "plain.model"
 
 
-def test_d1_each_space_in_a_piece_counts_one_byte(plain_tokenizer, tmp_path):
+def test_each_space_in_a_piece_counts_one_byte(plain_tokenizer, tmp_path):
     docs = write_jsonl(tmp_path / "docs.jsonl", ["the        river", "training text"])
-    job = checked_job(tmp_path / "run", DATA_PATH=prepare(tmp_path, "--docs", docs, "--sp", plain_tokenizer))
+    job = planned_run(tmp_path / "run", DATA_PATH=prepare(tmp_path, "--docs", docs, "--sp", plain_tokenizer))
     assert job.split.target_bytes.sum() == 16
 
 
-def test_d6_a_larger_tokenizer_may_not_count_the_bytes(plain_tokenizer, tmp_path):
+def test_a_larger_tokenizer_may_not_count_the_bytes(plain_tokenizer, tmp_path):
     write_shard(tmp_path / "fineweb_train_000000.bin", [1, 7, 199])
     write_shard(tmp_path / "fineweb_val_000000.bin", [1, 199, 8])
     with pytest.raises(tg.UserError, match="made with a smaller tokenizer"):
-        checked_job(tmp_path / "run", DATA_PATH=tmp_path, TOKENIZER_PATH=plain_tokenizer)
+        planned_run(tmp_path / "run", DATA_PATH=tmp_path, TOKENIZER_PATH=plain_tokenizer)
 
 
 def test_one_data_set_is_found_below_data_path_and_two_need_a_choice(data, tmp_path):
     for name in (data.name, ".unfinished.partial"):
         shutil.copytree(data, tmp_path / "datasets" / name)
-    assert checked_job(tmp_path / "run", DATA_PATH=tmp_path).dataset.folder.name == data.name
+    assert planned_run(tmp_path / "run", DATA_PATH=tmp_path).dataset.folder.name == data.name
     shutil.copytree(data, tmp_path / "datasets" / "fineweb10B_sp1024")
     with pytest.raises(tg.UserError, match="holds several data sets"):
-        checked_job(tmp_path / "run", DATA_PATH=tmp_path)
+        planned_run(tmp_path / "run", DATA_PATH=tmp_path)
 
 
 def flip_last_byte(path):
@@ -186,23 +186,23 @@ def flip_last_byte(path):
     ],
     ids=["missing", "cut", "empty", "shorter", "stale"],
 )
-def test_d7_shards_must_match_the_manifest(folder, tmp_path, kind, damage, cause):
+def test_shards_must_match_the_manifest(folder, tmp_path, kind, damage, cause):
     damage(folder / f"fineweb_{kind}_000000.bin")
     with pytest.raises(tg.UserError, match=f"fineweb_{kind}_00000[01].bin .*{cause}"):
-        checked_job(tmp_path / "run", DATA_PATH=folder)
+        planned_run(tmp_path / "run", DATA_PATH=folder)
 
 
-def test_d7_an_altered_byte_count_is_refused(folder, tmp_path):
+def test_an_altered_byte_count_is_refused(folder, tmp_path):
     flip_last_byte(folder / "fineweb_val_bytes_000000.bin")
     with pytest.raises(tg.UserError, match="differs from the manifest"):
-        checked_job(tmp_path / "run", DATA_PATH=folder)
+        planned_run(tmp_path / "run", DATA_PATH=folder)
 
 
-def test_d7_a_gap_in_validation_shards_of_other_origin_is_refused(bare, tmp_path):
+def test_a_gap_in_validation_shards_of_other_origin_is_refused(bare, tmp_path):
     variables = bare([[1, 6, 7]], [1, 8, 9])
     write_shard(variables["DATA_PATH"] / "fineweb_val_000002.bin", [1, 5])
     with pytest.raises(tg.UserError, match=r"fineweb_val_000001\.bin is missing"):
-        checked_job(tmp_path / "run", **variables)
+        planned_run(tmp_path / "run", **variables)
 
 
 @pytest.mark.parametrize(
@@ -211,4 +211,4 @@ def test_d7_a_gap_in_validation_shards_of_other_origin_is_refused(bare, tmp_path
 def test_a_bad_manifest_is_refused(folder, tmp_path, content, cause):
     (folder / "manifest.json").write_text(content)
     with pytest.raises(tg.UserError, match=cause):
-        checked_job(tmp_path / "run", DATA_PATH=folder)
+        planned_run(tmp_path / "run", DATA_PATH=folder)

@@ -1,7 +1,7 @@
 """Files of each released format keep opening and scoring the same. Never regenerate them; add a folder."""
 
 import pytest
-from support import ROOT, Run, checked_job, run_here
+from support import ROOT, Run, planned_run, run_here
 
 STORED = ROOT / "tests" / "format1"
 
@@ -18,4 +18,4 @@ def test_format_1_scores_as_it_did(tmp_path, variable, name, tolerance):
 
 
 def test_a_format_1_data_set_passes_the_checks_for_training(tmp_path):
-    assert checked_job(tmp_path, DATA_PATH=STORED).leaked_documents == 0
+    assert planned_run(tmp_path, DATA_PATH=STORED).leaked_documents == 0

@@ -21,7 +21,7 @@ def make_trainer(**variables):
 
 
 def step_gradient(trainer, stream):
-    loss = trainer.accumulate(next(trainer.batches([stream])), trainer.model.shape.visits(looped=True))
+    loss = trainer.accumulate(next(trainer.batches([stream])), trainer.model.config.visits(looped=True))
     return loss, torch.cat([bank.grads.flatten() for bank in trainer.optimizer.banks])
 
 
@@ -37,12 +37,12 @@ def test_rows_hold_every_target_once_in_one_shape(seed):
     assert ids[real].tolist() == tokens[:-1].tolist() and targets[real].tolist() == tokens[1:].tolist()
     expected = [0]
     for token in tokens[1:-1]:
-        expected.append(0 if token == tg.BOS else (expected[-1] + 1) % shape.longest)
+        expected.append(0 if token == tg.BOS else (expected[-1] + 1) % shape.max_seqlen)
     assert positions[real].tolist() == expected
     assert len({tuple(array.shape for array in row) for row in rows}) == 1
-    for *_, offsets in rows:  # as the flash kernels need them: every token in a segment, none too long
-        assert (offsets[0], offsets[-1]) == (0, shape.tokens)
-        assert 0 <= np.diff(offsets).min() <= np.diff(offsets).max() <= shape.longest
+    for *_, cu_seqlens in rows:  # as the flash kernels need them: every token in a segment, none too long
+        assert (cu_seqlens[0], cu_seqlens[-1]) == (0, shape.tokens)
+        assert 0 <= np.diff(cu_seqlens).min() <= np.diff(cu_seqlens).max() <= shape.max_seqlen
 
 
 def test_shards_are_read_in_order_and_wrap():
@@ -51,10 +51,10 @@ def test_shards_are_read_in_order_and_wrap():
         assert tg.read_wrapping(shards, start, 17).tolist() == [(start + i) % 7 for i in range(17)]
 
 
-def test_s2_editing_one_document_leaves_the_next_unchanged():
+def test_editing_one_document_leaves_the_next_unchanged():
     model = random_model(settings_for(VOCAB_SIZE=VOCAB))
     rows = [packed_row([1, 5, 6, last, 1, 7, 8, 9, 1]) for last in (10, 11)]
-    before, after = (model.logits(model(row.ids, row.layout, model.shape.visits(True)))[0] for row in rows)
+    before, after = (model.logits(model(row.ids, row.layout, model.config.visits(True)))[0] for row in rows)
     assert not torch.equal(before[3], after[3])
     assert torch.equal(before[4:], after[4:]) and torch.equal(before[:3], after[:3])
 
@@ -84,7 +84,7 @@ def test_the_memory_estimate_covers_what_the_backward_pass_keeps():
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        loss = model.summed_loss(model(row.ids, row.layout, model.shape.visits(True)), row.targets)
+        loss = model.summed_loss(model(row.ids, row.layout, model.config.visits(True)), row.targets)
     estimate = 512 * tg.activation_bytes(settings.model, torch.float32, compiled=False)
     assert loss.requires_grad and 0.5 * estimate < sum(kept.values()) < estimate
 
@@ -97,7 +97,7 @@ def test_the_schedule():
 
 def test_a_long_run_averages_with_the_published_decay():
     trainer = make_trainer()
-    trainer.optimizer.count = 3000
+    trainer.optimizer.steps = 3000
     for bank in trainer.optimizer.banks:
         bank.shard_average.copy_(bank.shard)
     start = trainer.model.embedding.detach().clone()
@@ -109,7 +109,7 @@ def test_a_long_run_averages_with_the_published_decay():
 
 
 @pytest.mark.parametrize("size", [0.0, 1e-30, 1e-12])
-def test_r6_a_vanishing_gradient_stays_finite(size):
+def test_a_vanishing_gradient_stays_finite(size):
     trainer = make_trainer(DTYPE="bfloat16")
     for bank in trainer.optimizer.banks:
         bank.grads.fill_(size)
@@ -117,7 +117,7 @@ def test_r6_a_vanishing_gradient_stays_finite(size):
     assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
 
 
-def test_r6_a_short_run_exports_a_trained_model_that_ttt_adapts_to_a_documents_habit(data, tmp_path):
+def test_a_short_run_exports_a_trained_model_that_ttt_adapts_to_a_documents_habit(data, tmp_path):
     small = {"NUM_LAYERS": 2, "NUM_LOOPS": 0, "TRAIN_BATCH_TOKENS": 512, "MICRO_BATCHES": 1, "TTT_CHUNK_SIZE": 16}
     run = run_here(tmp_path / "run", DATA_PATH=data, ITERATIONS=50, VAL_LOSS_EVERY=50, **small)
     last_weights = float(run.log.partition("step:50/50 val_loss:")[2].split()[1].removeprefix("val_bpb:"))
@@ -134,7 +134,7 @@ def test_r6_a_short_run_exports_a_trained_model_that_ttt_adapts_to_a_documents_h
 
 def test_warm_up_leaves_no_state():
     cold, warm, stream = make_trainer(), make_trainer(MAX_WALLCLOCK_SECONDS=600), random_stream(513)
-    assert min(warm.warm_up()) > 0
+    assert min(tg.warm_up_trainer(warm)) > 0
     for trainer in (cold, warm):
         step_gradient(trainer, stream)
         trainer.optimizer.step(1.0, 0.95)
@@ -144,7 +144,7 @@ def test_warm_up_leaves_no_state():
 
 def test_hessians_sum_over_a_layers_visits():
     trainer = make_trainer(GPTQ_CALIBRATION_BATCHES=2, QUANTIZER="int6")
-    hessians, batches = trainer.calibrate([random_stream(999)], 0, trainer.model.shape.visits(True), lambda: False)
+    hessians, batches = trainer.calibrate([random_stream(999)], 0, trainer.model.config.visits(True), lambda: False)
     assert batches == 2 and len(hessians) == 1 + 4 * 11
     # A normed input has a mean square of 1, which layer n divides by n + 1.
     diagonals = {name: hessian.diagonal().mean().item() for name, hessian in hessians.items()}
@@ -192,10 +192,10 @@ def test_the_dense_gate_and_value_embeddings_follow_their_definitions():
     model, ids, a = random_model(settings), torch.tensor([[7]]), torch.randn(1, 1, 32)
     layer, shared = (
         model.layers[4],
-        tg.Shared(a, model.rotary[None, :1, None], tg.Layout(None), model.embed_values(ids)),
+        tg.SharedInputs(a, model.rotary[None, :1, None], tg.AttentionLayout(None), model.embed_values(ids)),
     )
     extra = layer.value_scale * model.value_strength * model.value_projection @ model.value_table[7]
     heads = (layer.value @ a[0, 0] + extra).view(2, 8).repeat_interleave(2, 0)  # a first token attends to itself
     gated = heads * torch.sigmoid(layer.dense_gate @ a[0, 0] + layer.dense_gate_bias)[:, None]
     expected = layer.attn_scale * (layer.attn_out @ gated.flatten())
-    torch.testing.assert_close(layer.attend(a, shared, tg.NO_TAPS)[0, 0], expected)
+    torch.testing.assert_close(layer.attention(a, layer.matrices(a.dtype), shared, tg.NOTHING_ATTACHED)[0, 0], expected)

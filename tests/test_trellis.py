@@ -1,4 +1,4 @@
-"""The trellis quantiser: its search, its error feedback, its statistics, and the budget (E1, E3, E4)."""
+"""The trellis quantiser: its search, its error feedback, its statistics, and the budget."""
 
 import itertools
 
@@ -14,19 +14,21 @@ QUICK = {"TTT_ENABLED": 0, "NGRAM_TILT_ENABLED": 0, "VAL_DOCS": 1}
 
 
 def viterbi(x, state=0):
-    codes = np.array(x, np.float32)
-    return codes, tg.viterbi(codes, np.int64(state), np.empty((len(x) + 1, tg.STATES), np.float32))
+    codes = np.empty(len(x), np.float32)
+    return codes, tg.viterbi(
+        np.float32(x), np.int64(state), codes, np.empty((len(x) + 1, tg.TRELLIS_STATES), np.float32)
+    )
 
 
 def test_viterbi_finds_the_best_of_all_paths():
     rng = np.random.default_rng(0)
     for _ in range(5):
-        x, start, errors = rng.normal(0, 5, 11), rng.integers(tg.STATES), {}
+        x, start, errors = rng.normal(0, 5, 11), rng.integers(tg.TRELLIS_STATES), {}
         for bits in itertools.product((0, 1), repeat=len(x)):
             state, subsets = start, []
             for bit in bits:
-                subsets.append(tg.SUBSET[2 * state + bit])
-                state = (2 * state + bit) % tg.STATES
+                subsets.append(tg.BRANCH_SUBSET[2 * state + bit])
+                state = (2 * state + bit) % tg.TRELLIS_STATES
             codes = subsets + 4 * np.rint((x - subsets) / 4)
             errors[tuple(codes), state] = np.square(codes - x).sum()
         codes, last = viterbi(x, start)
@@ -47,15 +49,17 @@ def correlated(size):
 def test_feedback_on_both_sides_leaves_only_independent_rounding_errors():
     torch.manual_seed(0)
     w, g, h = 20 * torch.randn(40, 60), correlated(40), correlated(60)
-    (down, _), (across, _) = tg.error_feedback(g), tg.error_feedback(h)
-    error = w - torch.from_numpy(tg.sweep(w.numpy().copy(), across.numpy(), down.numpy(), 30000))
+    (down, _), (across, _) = tg.factor_hessian(g), tg.factor_hessian(h)
+    error = w - torch.from_numpy(tg.round_with_feedback(w.numpy().copy(), across.numpy(), down.numpy(), 30000))
     residuals = down.inverse() @ error @ across.inverse().T
     assert residuals.abs().max() < 0.501
 
     def loss(e):
         return torch.trace(g @ e.double() @ h @ e.double().T)
 
-    one_sided = w - torch.from_numpy(tg.sweep(w.numpy().copy(), across.numpy(), np.empty((40, 0), np.float32), 30000))
+    one_sided = w - torch.from_numpy(
+        tg.round_with_feedback(w.numpy().copy(), across.numpy(), np.empty((40, 0), np.float32), 30000)
+    )
     assert loss(error) < 0.6 * loss(one_sided) < 0.36 * loss(w - w.round())
 
 
@@ -85,9 +89,9 @@ def test_it_beats_int6_in_the_same_bytes():
 
 
 def test_the_decoder_finds_the_encoders_codes(monkeypatch):
-    swept, sweep, checkpoint = {}, tg.sweep, random_checkpoint(NUM_LAYERS=1, NUM_KV_HEADS=1)
-    monkeypatch.setattr(tg, "sweep", lambda w, *others: swept.setdefault(w.tobytes(), sweep(w, *others)))
-    _, arrays = tg.unpack_artifact(tg.pack_artifact(checkpoint.card, tg.trellis_quantizer(checkpoint)(0.03)))
+    swept, sweep, checkpoint = {}, tg.round_with_feedback, random_checkpoint(NUM_LAYERS=1, NUM_KV_HEADS=1)
+    monkeypatch.setattr(tg, "round_with_feedback", lambda w, *others: swept.setdefault(w.tobytes(), sweep(w, *others)))
+    _, arrays, _ = tg.decode_artifact(tg.pack_artifact(checkpoint.metadata, tg.trellis_quantizer(checkpoint)(0.03)))
     matrices = {name: weight.numpy() for name, weight in tg.dequantize(arrays).items() if tg.is_matrix(name)}
     assert len(matrices) == len(swept) == 7
     for name, weight in matrices.items():
@@ -102,7 +106,7 @@ def test_a_stored_artifact_decodes_to_the_same_bits_everywhere():
 
 
 @pytest.mark.parametrize("inputs", DEGENERATE_INPUTS.values(), ids=DEGENERATE_INPUTS)
-def test_e3_degenerate_statistics_export(inputs):
+def test_degenerate_statistics_export(inputs):
     checkpoint = random_checkpoint(inputs)
     weights = weights_of(artifact_of(checkpoint))
     unquantised = predicted_loss(checkpoint, {name: 0 * weight for name, weight in weights.items()})
@@ -110,7 +114,7 @@ def test_e3_degenerate_statistics_export(inputs):
     assert max(relative_error(weights[name], weight) for name, weight in checkpoint.weights.items()) < 1.5
 
 
-def test_e4_zero_tiny_constant_and_huge_weights_survive():
+def test_zero_tiny_constant_and_huge_weights_survive():
     checkpoint = random_checkpoint()
     matrix = checkpoint.weights["layers.0.query"]
     matrix[0], matrix[1], matrix[2], matrix[3, 3] = 0, matrix[1] * 1e-5, 0.25, 100
@@ -126,7 +130,7 @@ def test_calibration_measures_the_curvature_of_the_kl_divergence():
     model, tokens = random_model(settings), tg.synthetic_tokens(4097, 50, 32)
     model.layers[0].mlp_scale *= 0.3
     model.layers[1].attn_scale *= 3
-    visits, row = model.shape.visits(True), packed_row(tokens[:1025])
+    visits, row = model.config.visits(True), packed_row(tokens[:1025])
     hessians, _ = trainer_with(settings, model.state_dict()).calibrate([tokens], 0, visits, lambda: False)
 
     def log_probs():
@@ -166,7 +170,7 @@ def test_the_search_never_prefers_what_is_too_large():
     assert len(tg.fill_budget(steps_of_a_thousand, 8000, 500, 5)) == 1000
 
 
-def test_e1_a_run_lands_just_under_its_cap(smoke_run, data, tmp_path):
+def test_a_run_lands_just_under_its_cap(smoke_run, data, tmp_path):
     cap = smoke_run.result["artifact_bytes"] - smoke_run.result["model_bytes"] // 10
     source = {"EXPORT_CHECKPOINT": smoke_run.folder / "checkpoint.pt", "DATA_PATH": data}
     result = run_here(tmp_path, SUBMISSION_SIZE_CAP=cap, **source, **QUICK).result

@@ -16,19 +16,21 @@ def random_checkpoint(inputs=lambda size: torch.randn(256, size), **variables):
     settings = settings_for(**TOY | variables)
     weights = dict(random_model(settings).state_dict())
     hessians = {}
-    for name, shape in tg.hessian_shapes({name: w.shape for name, w in weights.items()}, backward=True).items():
+    for name, shape in tg.hessian_shapes({name: w.shape for name, w in weights.items()}, with_gradients=True).items():
         x = inputs(shape[0])
         hessians[name] = x.T @ x / len(x) if len(shape) == 2 else x.square().mean(0) / x.size(1)
-    return tg.Checkpoint(tg.Card(settings.stored(), "tokenizer", 5, True), weights, hessians, 1.5)
+    return tg.Checkpoint(tg.ModelMetadata(settings.stored(), "tokenizer", 5, True), weights, hessians, 1.5)
 
 
 def artifact_of(checkpoint, room=10**7, **variables):
-    settings = tg.make_settings(checkpoint.card.settings | variables)
-    return tg.export_artifact(checkpoint, dataclasses.replace(checkpoint.card, settings=settings.stored()), room, room)
+    settings = tg.make_settings(checkpoint.metadata.settings | variables)
+    return tg.export_artifact(
+        checkpoint, dataclasses.replace(checkpoint.metadata, settings=settings.stored()), room, room
+    )
 
 
 def weights_of(artifact):
-    return tg.dequantize(tg.unpack_artifact(artifact)[1])
+    return tg.decode_artifact(artifact).weights
 
 
 def relative_error(ours, original):

@@ -10,7 +10,8 @@ import numpy as np
 import train_gpt as tg
 from golf import contest
 from golf.proving import controls, probes
-from golf.proving.loaded import Entry, Subject, add_run_arguments, positive
+from golf.proving.entry import Entry
+from golf.proving.subject import Subject, add_run_arguments, positive
 from golf.runs import AUDIT_FORMAT, Run
 from golf.tables import Verdict, verdict_table
 
@@ -51,7 +52,7 @@ def reproduced(entry: Entry, subject: Subject) -> Verdict:
     """This ties what was probed to the figures that the run reported."""
     run, scored = subject.run, subject.scored
     head = scored.head(int(np.searchsorted(scored.starts, REPEATED_TOKENS)), 0)
-    nats = entry.nats(head.tokens)
+    nats = entry.evaluate(head.tokens)
     _, distances, agree = zip(
         *(subject.against_record(name, nats[name]) for name in run.bpbs if name in nats), strict=True
     )
@@ -108,20 +109,19 @@ def byte_total(subject: Subject) -> Verdict:
 
 def overlap(subject: Subject) -> Verdict:
     """Our preparation drops every duplicate. A crawl that others split holds some by nature."""
-    dataset, found = subject.dataset, subject.run.result["leaked_documents"]
-    hashes = tg.hash_documents(subject.whole.tokens, np.uint64(0))[0]
-    hashes, source = hashes[hashes != 0], "by the run's own count, since the shards are not here"
-    if any(dataset.folder.glob("fineweb_train_*.bin")):
-        shards, leaked = dataset.shards("train"), np.zeros(len(hashes), bool)
-        for index in range(len(shards)):
-            leaked |= np.isin(hashes, tg.scan_shard(shards, index)[0])
-        found, source = max(found or 0, int(leaked.sum())), f"in {len(shards)} training shards"
+    dataset = subject.dataset
+    found = subject.run.result["leaked_documents"]
+    shards = dataset.shards("train") if any(dataset.folder.glob("fineweb_train_*.bin")) else []
+    leaked = tg.scan_shards(shards, range(len(shards)), subject.whole).leaked
+    source = f"in {len(shards)} training shards" if shards else "by the run's own count, since the shards are not here"
+    if shards:
+        found = max(found or 0, int(leaked.sum()))
     if found is None:
         return Verdict("overlap", False, "there are no training shards to search, and the run searched none")
     ours = "dropped_as_validation" in manifest_of(dataset).get("train", {})
-    limit = 0 if ours else int(tg.WRONG_SPLIT_SHARE * len(hashes))
+    limit = 0 if ours else int(tg.WRONG_SPLIT_SHARE * len(leaked))
     return Verdict(
-        "overlap", found <= limit, f"{found} of {len(hashes):,} validation documents {source} (limit {limit})"
+        "overlap", found <= limit, f"{found} of {len(leaked):,} validation documents {source} (limit {limit})"
     )
 
 

@@ -16,11 +16,9 @@ import numpy as np
 import torch
 
 import train_gpt as tg
-from golf.proving.loaded import Entry, Nats
-from golf.proving.stepwise import walk
+from golf.proving.entry import Entry
 
 MAGIC, FORMAT = b"GPRF", 1
-HEAD = struct.Struct("<4sI32s")  # magic, format, SHA-256 of all that follows
 TABLE_TOTAL = 2**28  # finer than the coder's 24 bits
 
 
@@ -37,13 +35,13 @@ class Coded:
     def to_bytes(self) -> bytes:
         header = {name: value for name, value in vars(self).items() if name != "payload"}
         body = json.dumps(header, separators=(",", ":")).encode() + b"\0" + self.payload
-        return HEAD.pack(MAGIC, FORMAT, hashlib.sha256(body).digest()) + body
+        return tg.FILE_HEAD.pack(MAGIC, FORMAT, hashlib.sha256(body).digest()) + body
 
     @staticmethod
     def from_bytes(content: bytes, name: str) -> Coded:
-        if len(content) < HEAD.size or not content.startswith(MAGIC):
+        if len(content) < tg.FILE_HEAD.size or not content.startswith(MAGIC):
             raise tg.UserError(f"{name} is not a coded file. Use one that golf prove wrote.")
-        (_, version, digest), body = HEAD.unpack_from(content), content[HEAD.size :]
+        (_, version, digest), body = tg.FILE_HEAD.unpack_from(content), content[tg.FILE_HEAD.size :]
         if version != FORMAT:
             raise tg.UserError(f"{name} has format {version}: it is damaged, or needs a newer release of golf.")
         if hashlib.sha256(body).digest() != digest:
@@ -74,11 +72,11 @@ def repeatable(on_gpu: bool) -> Iterator[None]:
 
 def code_tokens(
     entry: Entry, scorer: str, count: int, next_token: Callable[[int, Any], int], label: str
-) -> tuple[np.ndarray, Nats, str]:
+) -> tuple[np.ndarray, tg.Losses, str]:
     """The tokens, the losses on them of the scorer and of control, and the hash of the tables."""
     digest, losses = hashlib.sha256(), {name: np.zeros(count) for name in ("control", scorer)}
 
-    def reveal(at: int, nats: Nats) -> int:
+    def reveal(at: int, nats: tg.Losses) -> int:
         table = np.rint(np.exp(-nats[scorer]) * TABLE_TOTAL)
         if not 0 < table.sum() < np.inf:
             raise tg.RunError(f"At target {at}, {scorer} gives no finite distribution.")
@@ -89,10 +87,10 @@ def code_tokens(
         return token
 
     with repeatable(entry.runtime.on_gpu):
-        return walk(entry, count, reveal, label), losses, digest.hexdigest()
+        return entry.walk(count, reveal, label), losses, digest.hexdigest()
 
 
-def encode(entry: Entry, scorer: str, tokens: np.ndarray) -> tuple[bytes, Nats, str]:
+def encode(entry: Entry, scorer: str, tokens: np.ndarray) -> tuple[bytes, tg.Losses, str]:
     """The payload of all tokens after the first, which is always BOS; their losses; and the hash of the tables."""
     encoder = constriction.stream.queue.RangeEncoder()
 

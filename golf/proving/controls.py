@@ -1,6 +1,6 @@
 """Negative controls: three published scorers that are INVALID. Their gains are phantoms, and the audit must say so.
 
-They join a run's evaluation as guests, through the interface of its own scorers. docs/validity.md explains each.
+They join a run's evaluation as extra scorers. docs/validity.md explains each.
 """
 
 import collections
@@ -15,8 +15,10 @@ import torch
 from torch import Tensor
 
 import train_gpt as tg
-from golf.proving import probes
-from golf.proving.loaded import Nats, Subject
+from golf.proving import probes, release_0_2
+from golf.proving.entry import Entry
+from golf.proving.subject import Subject
+from golf.scorers.ppm import PPM, TokenTrie
 from golf.tables import text_table
 
 TOKENS_A_BUCKET = 2  # by the end of the text, as in the entry's tables
@@ -50,11 +52,11 @@ class GatedHints(tg.Scorer):
         share = count / followers.total()
         return [(share * boost - math.log1p(share * math.expm1(boost)), token, boost)] * (share >= threshold)
 
-    def look_up(self, block: tg.Block) -> tg.Facts:
-        score, size = self.score, len(block.targets)
+    def look_up(self, span: tg.Span) -> tg.Lookups:
+        score, size = self.score, len(span.targets)
         hints, boosts = np.zeros((size, 3), np.uint16), np.zeros((size, 3))  # for each kind of target
-        for i, at in enumerate(range(block.begin, len(block.tokens))):
-            recent, words = block.tokens[max(0, at + 2 - score.token_order) : at + 1].tobytes(), self.last_words()
+        for i, at in enumerate(range(span.begin, len(span.tokens))):
+            recent, words = span.tokens[max(0, at + 2 - score.token_order) : at + 1].tobytes(), self.last_words()
             gated = {self.CONTINUES: (self.open_word, score.within_tau), self.STARTS: (" ".join(words), score.word_tau)}
             for kind in range(3):
                 offers = self.offer(recent, score.token_threshold, score.token_boost)
@@ -63,8 +65,8 @@ class GatedHints(tg.Scorer):
                     _, hints[i, kind], boost = max(offers)
                     agreed = len(offers) == 2 and offers[0][1] == offers[1][1]
                     boosts[i, kind] = boost + score.agree_add_boost * agreed
-            if block.advance:
-                token = int(block.targets[i, 0])
+            if span.advance:
+                token = int(span.targets[i, 0])
                 kind = self.kinds[token]
                 self.followers[recent][token] += 1
                 if kind in gated and gated[kind][0]:
@@ -75,10 +77,10 @@ class GatedHints(tg.Scorer):
                     self.words, self.open_word = (words, (token,)) if kind == self.STARTS else ([], ())
         return {"queries": hints, "boosts": boosts}
 
-    def replay(self, block: tg.Block, facts: tg.Facts, observed: Tensor, own: np.ndarray) -> Nats:
-        by_kind = facts["queries"], facts["boosts"], tg.as_doubles(observed)
-        hints, boosts, log_p = (np.take_along_axis(x, self.kinds[block.targets], 1) for x in by_kind)  # the fault
-        return {"gated_hints": (block.targets == hints) * boosts - np.log1p(np.exp(log_p) * np.expm1(boosts))}
+    def replay(self, span: tg.Span, lookups: tg.Lookups, observed: Tensor, target_log_p: np.ndarray) -> tg.Losses:
+        by_kind = lookups["queries"], lookups["boosts"], tg.as_doubles(observed)
+        hints, boosts, log_p = (np.take_along_axis(x, self.kinds[span.targets], 1) for x in by_kind)  # the fault
+        return {"gated_hints": (span.targets == hints) * boosts - np.log1p(np.exp(log_p) * np.expm1(boosts))}
 
 
 class HashedCounts(tg.Scorer):
@@ -93,31 +95,31 @@ class HashedCounts(tg.Scorer):
     def bucket(self, keys: np.ndarray) -> np.ndarray:
         return ((keys * tg.HASH_MULTIPLIER) >> np.uint64(32)).astype(np.int64) % self.pairs.shape[1]
 
-    def look_up(self, block: tg.Block) -> tg.Facts:
-        keys = np.stack([tg.ngram_keys(block.tokens, block.begin, length) for length in self.lengths], 1)
+    def look_up(self, span: tg.Span) -> tg.Lookups:
+        keys = np.stack([tg.ngram_keys(span.tokens, span.begin, length) for length in self.lengths], 1)
         contexts, orders = self.bucket(keys), np.arange(len(self.lengths))
-        pairs = self.bucket(keys[..., None] ^ (block.targets[:, None].astype(np.uint64) + 1) * tg.HASH_MULTIPLIER)
-        depths, shares = np.full(len(keys), -1), np.zeros(block.targets.shape)
+        pairs = self.bucket(keys[..., None] ^ (span.targets[:, None].astype(np.uint64) + 1) * tg.HASH_MULTIPLIER)
+        orders_used, shares = np.full(len(keys), -1), np.zeros(span.targets.shape)
         for i in range(len(keys)):
             seen = self.contexts[orders, contexts[i]]
             if (seen >= 2).any():
-                depth = depths[i] = orders[seen >= 2][-1]
+                depth = orders_used[i] = orders[seen >= 2][-1]
                 shares[i] = np.minimum(self.pairs[depth, pairs[i, depth]] / seen[depth], 1)  # the fault
-            if block.advance:
+            if span.advance:
                 self.contexts[orders, contexts[i]] += keys[i] != 0
                 self.pairs[orders, pairs[i, :, 0]] += keys[i] != 0
-        return {"depths": depths[:, None], "shares": shares}
+        return {"orders_used": orders_used[:, None], "shares": shares}
 
     def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
         return -(log_probs.exp() * log_probs).sum(1, keepdim=True)  # the entropy
 
-    def replay(self, block: tg.Block, facts: tg.Facts, observed: Tensor, own: np.ndarray) -> Nats:
-        doubt = 1 / (1 + np.exp(-2 * (tg.as_doubles(observed) - 3 + 0.25 * facts["depths"])))
-        alpha = (facts["depths"] >= 0) * (self.score.ngram_ent_base + self.score.ngram_ent_range * doubt)
-        return {"hashed_counts": np.log1p(alpha * (facts["shares"] * np.exp(-own) - 1))}
+    def replay(self, span: tg.Span, lookups: tg.Lookups, observed: Tensor, target_log_p: np.ndarray) -> tg.Losses:
+        doubt = 1 / (1 + np.exp(-2 * (tg.as_doubles(observed) - 3 + 0.25 * lookups["orders_used"])))
+        alpha = (lookups["orders_used"] >= 0) * (self.score.ngram_ent_base + self.score.ngram_ent_range * doubt)
+        return {"hashed_counts": np.log1p(alpha * (lookups["shares"] * np.exp(-target_log_p) - 1))}
 
 
-class ByteSpreading(tg.PPM):
+class ByteSpreading(PPM):
     """The mixture of #1854. The fault: each of a token's n bytes is given p^(1/n), which is no distribution over
     bytes and depends on the token still to come, and that is what PPM's chances are mixed with.
     """
@@ -131,18 +133,18 @@ class ByteSpreading(tg.PPM):
         ]
         edges = np.arange(256 * len(nodes))
         forks = (edges % 256).astype(np.int32), edges // 256, 256 * np.arange(len(nodes) + 1)
-        self.trie = tg.TokenTrie(self.trie.spellings, tg.rectangle(paths, -1), *forks)
+        self.trie = TokenTrie(self.trie.spellings, tg.pad_rows(paths, -1), *forks)
         self.paths, self.limit = torch.from_numpy(self.trie.edges), setup.capacity
 
     def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
         return log_probs[:, :0]
 
-    def replay(self, block: tg.Block, facts: tg.Facts, observed: Tensor, own: np.ndarray) -> Nats:
-        is_byte = self.trie.spellings[block.targets] >= 0
-        spread = np.exp(own / is_byte.sum(-1).clip(1))[..., None]  # the fault
-        weight = np.where(facts["confident"], self.score.ppm_lambda_lo, self.score.ppm_lambda_hi)
-        mixed = np.where(is_byte, weight * spread + (1 - weight) * facts["shares"], 1)
-        return {"byte_spreading": np.where(is_byte.any(-1), np.log(mixed.prod(-1)) - own, 0)}
+    def replay(self, span: tg.Span, lookups: tg.Lookups, observed: Tensor, target_log_p: np.ndarray) -> tg.Losses:
+        is_byte = self.trie.spellings[span.targets] >= 0
+        spread = np.exp(target_log_p / is_byte.sum(-1).clip(1))[..., None]  # the fault
+        weight = np.where(lookups["confident"], self.score.ppm_lambda_lo, self.score.ppm_lambda_hi)
+        mixed = np.where(is_byte, weight * spread + (1 - weight) * lookups["shares"], 1)
+        return {"byte_spreading": np.where(is_byte.any(-1), np.log(mixed.prod(-1)) - target_log_p, 0)}
 
 
 def demonstrate(subject: Subject, tokens: int) -> int:
@@ -150,11 +152,13 @@ def demonstrate(subject: Subject, tokens: int) -> int:
     if not subject.dataset.tokenizer:
         raise tg.UserError("The controls need the tokenizer. Name its .model file with --tokenizer.")
     entry, split = subject.entry(only="control"), subject.scored.head(0, tokens)
+    if release_0_2.wrote(entry.script):  # the controls show what the probes catch, which any script can serve for
+        entry = Entry(tg, subject.run.artifact(), entry.variables, entry.spellings)
     if not split.target_bytes.any():
         raise tg.UserError(f"The first {tokens} targets hold no text. Raise --tokens.")
     overloaded = functools.partial(HashedCounts, buckets=max(1, len(split.target_bytes) // TOKENS_A_BUCKET))
-    entry.guests = {"gated_hints": GatedHints, "hashed_counts": overloaded, "byte_spreading": ByteSpreading}
-    bpbs = {name: tg.Score.total(nats, split).bpb for name, nats in entry.nats(split.tokens).items()}
+    entry.extra_scorers = {"gated_hints": GatedHints, "hashed_counts": overloaded, "byte_spreading": ByteSpreading}
+    bpbs = {name: tg.Score.total(nats, split).bpb for name, nats in entry.evaluate(split.tokens).items()}
     text = probes.ProbeText(entry, subject.whole.tokens)
     findings = [*text.findings(), probes.random_tokens(entry, probes.RANDOM_TOKENS)]
     caught = {name: [finding.name for finding in findings if name in finding.offenders] for name in bpbs}
@@ -165,7 +169,7 @@ def demonstrate(subject: Subject, tokens: int) -> int:
     rows.append(["limit", "", "", *(f"{finding.limit:g}" for finding in findings), ""])
     print(f"On the first {len(split.target_bytes):,} validation targets:\n\n{text_table(rows)}\n")
     print("\n".join(f"{finding.name}: {finding.meaning}" for finding in findings))
-    wrong = [name for name in bpbs if bool(caught[name]) != (name in entry.guests)]
+    wrong = [name for name in bpbs if bool(caught[name]) != (name in entry.extra_scorers)]
     print(
         f"\nThe audit FAILED to clear control and catch the rest: {', '.join(wrong)}."
         if wrong

@@ -7,7 +7,7 @@ import sentencepiece
 
 import train_gpt as tg
 from golf.proving.coded import Coded, decode
-from golf.proving.loaded import Entry
+from golf.proving.subject import open_entry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     if coded.needs["tokenizer"]:
         tokenizer = sentencepiece.SentencePieceProcessor(model_proto=needed("tokenizer", "tokenizer.model"))
         spellings = tg.Dataset(Path(), {}, tokenizer, None).spellings()
-    tokens = decode(Entry(code, artifact, coded.settings, spellings), coded)
+    tokens = decode(open_entry(code, artifact, coded.settings, spellings), coded)
     tg.write_whole(args.out, tokens.astype("<u2").tobytes())
     print(f"Decoded {coded.tokens:,} tokens after the first BOS from {len(coded.payload):,} bytes into {args.out}.")
     return 0

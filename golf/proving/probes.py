@@ -1,7 +1,7 @@
 """Probes that drive a script's evaluation. Each gives every scorer's worst figure, and the limit on it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 import train_gpt as tg
-from golf.proving.loaded import LEAST_ACTION, Entry, Nats
-from golf.proving.stepwise import walk
+from golf.proving.entry import Entry
+from golf.proving.subject import LEAST_ACTION
 
 MASS_LIMIT, LOSS_LIMIT = 1e-4, 2e-3  # on a sum of probabilities, and on one target's nats
 LUCK = 20  # nats. By Markov's inequality, a true distribution is this lucky once in e^20 tries
 RANDOM_TOKENS, RANDOM_TOKENS_ON_GPU = 1 << 14, 1 << 20
 PASSAGE, LEAST_LONG, TAIL = 48, 320, 16  # tokens
+SMALLEST_MODEL = {"num_layers": 1, "num_loops": 0, "model_dim": 16, "num_heads": 1, "num_kv_heads": 1}
 
 
 class Finding(NamedTuple):
@@ -66,18 +67,8 @@ class ProbeText:
         self.places = {"control": sliding_start + (slid.begin + slid.end) // 2}
         self.places |= {name: int(gain[:short_targets].argmax()) for name, gain in gains.items()}
 
-    def evaluate(self, tokens: np.ndarray, watch: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Nats:
-        """The batched evaluation, with `watch` between the loop and the record that it fills."""
-        evaluator = self.entry.evaluator(**self.changes)
-        run_model = evaluator.run_model
-
-        def watched(split: Any, record: Any, *rest: Any) -> Any:
-            keep = record.keep
-            record.keep = lambda log_probs, at, real: keep(watch(log_probs, at, real), at, real)
-            return run_model(split, record, *rest)
-
-        evaluator.run_model = watched
-        return evaluator.nats(self.entry.split(tokens))
+    def evaluate(self, tokens: np.ndarray, inspector: tg.Inspector) -> tg.Losses:
+        return self.entry.evaluate(tokens, inspector=inspector, **self.changes)
 
     def note(self, log_probs: Tensor, at: Tensor, real: Tensor) -> Tensor:
         np.add.at(self.times_scored, at[real].cpu().numpy(), 1)
@@ -92,22 +83,22 @@ class ProbeText:
         self.rounding = max(self.rounding, float(gaps.where(gaps <= LOSS_LIMIT, 0).max()))
         return torch.where(gaps <= LOSS_LIMIT, self.log_probs[at], log_probs)
 
-    def offers(self) -> tuple[Nats, Nats, dict[int, Nats]]:
+    def offers(self) -> tuple[tg.Losses, tg.Losses, dict[int, tg.Losses]]:
         """Token by token: the mass at each position, the loss on each true target, and all V losses at the places."""
         count, kept = len(self.tokens) - 1, {}
         masses, losses = ({name: np.zeros(count) for name in self.nats} for _ in range(2))
 
-        def reveal(at: int, offered: Nats) -> int:
+        def reveal(at: int, offered: tg.Losses) -> int:
             for name, nats in offered.items():
                 masses[name][at], losses[name][at] = np.exp(-nats).sum(), nats[self.tokens[at + 1]]
             if at in self.places.values():
                 kept[at] = offered
             return self.tokens[at + 1]
 
-        walk(self.entry, count, reveal, "probing", self.steadied, **self.changes)
+        self.entry.walk(count, reveal, "probing", self.steadied, **self.changes)
         return masses, losses, kept
 
-    def swaps(self, offered: dict[int, Nats]) -> list[tuple[int, int]]:
+    def swaps(self, offered: dict[int, tg.Losses]) -> list[tuple[int, int]]:
         """Other targets for each place: its scorer's favourite, the one it likes least, and the document's end."""
         swaps = set()
         for name, at in self.places.items():
@@ -138,10 +129,12 @@ class ProbeText:
 
 def random_tokens(entry: Entry, count: int) -> Finding:
     """Nothing compresses noise. The model is replaced by one that knows nothing, so only the scorers are tried."""
-    vocab_size, device = entry.settings.model.vocab_size, entry.runtime.device
+    script = entry.script
+    vocab_size = entry.settings.model.vocab_size
     tokens = np.append(tg.BOS, np.random.default_rng(0).integers(0, vocab_size, count))
-    evaluator = entry.evaluator(TTT_ENABLED=False, EVAL_STRIDE=0)
-    evaluator.predict = lambda ids, size: torch.full((len(ids), size, vocab_size), -math.log(vocab_size), device=device)
-    losses = evaluator.nats(entry.split(tokens))
+    config = script.ModelSettings(vocab_size=vocab_size, **SMALLEST_MODEL)
+    uniform = script.GPT(config, torch.float32, script.Kernels())  # its weights are zero, and so are its logits
+    uniform.requires_grad_(False).to(entry.runtime.device)
+    losses = entry.evaluate(tokens, uniform, TTT_ENABLED=False, EVAL_STRIDE=0)
     saved = {name: count * math.log(vocab_size) - float(nats.sum()) for name, nats in losses.items()}
     return Finding("random_tokens", saved, LUCK, f"nats saved on {count:,} random tokens over uniform logits")

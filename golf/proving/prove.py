@@ -13,7 +13,7 @@ import numpy as np
 
 import train_gpt as tg
 from golf.proving.coded import MAGIC, Coded, arithmetic, encode
-from golf.proving.loaded import FLOAT32_TOLERANCE, LEAST_ACTION, Subject, add_run_arguments, positive
+from golf.proving.subject import FLOAT32_TOLERANCE, LEAST_ACTION, Subject, add_run_arguments, positive
 from golf.running.launch import with_this_golf
 from golf.tables import Verdict, verdict_table
 
@@ -51,12 +51,11 @@ def check_output(path: Path) -> None:
 
 def run(args: argparse.Namespace) -> int:
     subject = Subject.open(args)
-    result, split = subject.run.result, subject.scored.head(0, args.tokens)
-    scorer, out, count = (
-        args.scorer or result["scorer"],
-        args.out or subject.run.folder / "proof.bin",
-        len(split.target_bytes),
-    )
+    result = subject.run.result
+    split = subject.scored.head(0, args.tokens)
+    count = len(split.target_bytes)
+    scorer = args.scorer or result["scorer"]
+    out = args.out or subject.run.folder / "proof.bin"
     check_output(out)
     entry = subject.entry(only=scorer)
     payload, losses, tables_sha256 = encode(entry, scorer, split.tokens)
@@ -66,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     tg.write_whole(out, coded.to_bytes())
     decoded = decoded_apart(subject, out, split.tokens)  # before the batches take a GPU's memory
 
-    coder, batched = float(losses[scorer].sum()), float(entry.nats(split.tokens)[scorer].sum())
+    coder, batched = float(losses[scorer].sum()), float(entry.evaluate(split.tokens)[scorer].sum())
     bits, claimed, apart = 8 * len(payload), batched / math.log(2), abs(coder - batched) / batched
     allowed = claimed + SPARE_BITS_A_TOKEN * count + SPARE_BITS
     verdicts = [

@@ -13,6 +13,7 @@ from scipy import stats
 
 import train_gpt as tg
 from golf import contest
+from golf.reporting.intervals import ratio_interval
 from golf.runs import Run, find_runs, require_repeats
 from golf.tables import spread, text_table
 
@@ -31,7 +32,8 @@ class Side:
         return Side(path, runs, scorer or runs[0].result["scorer"])
 
     @property
-    def facts(self) -> dict[str, Any]:
+    def result(self) -> dict[str, Any]:
+        """The first run's, for what all share."""
         return self.runs[0].result
 
     @property
@@ -41,7 +43,7 @@ class Side:
     @property
     def nats_per_bpb(self) -> float:
         """What one bit a byte is in nats a token."""
-        return math.log(2) * self.facts["scored_bytes"] / self.facts["scored_tokens"]
+        return math.log(2) * self.result["scored_bytes"] / self.result["scored_tokens"]
 
     def documents(self) -> tuple[np.ndarray, np.ndarray]:
         """Each document's nats, averaged over the seeds, and its bytes."""
@@ -61,21 +63,13 @@ def chance_of_gain(a: Sequence[float], b: Sequence[float], margin: float) -> flo
     return float(stats.ttest_ind_from_stats(*summaries, equal_var=False, alternative="greater").pvalue)
 
 
-def paired_interval(gains: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
-    """The 95% interval of total gain over total bytes, in BPB, with documents as the independent draws."""
-    count, ratio = len(sizes), gains.sum() / sizes.sum()
-    error = math.sqrt(count / (count - 1) * np.square(gains - ratio * sizes).sum()) / sizes.sum()
-    reach = stats.t.ppf(0.975, count - 1) * error
-    return (ratio - reach) / math.log(2), (ratio + reach) / math.log(2)
-
-
 def require_same_text(a: Side, b: Side) -> None:
     """Tokens can be matched exactly. Across tokenizers, only the counts of documents and bytes can."""
-    if a.facts["tokenizer_sha256"] == b.facts["tokenizer_sha256"]:
-        same = all(a.facts[name] == b.facts[name] for name in ("data_sha256", "scored_bytes"))
+    if a.result["tokenizer_sha256"] == b.result["tokenizer_sha256"]:
+        same = all(a.result[name] == b.result[name] for name in ("data_sha256", "scored_bytes"))
     else:
-        close = math.isclose(a.facts["scored_bytes"], b.facts["scored_bytes"], rel_tol=contest.BYTES_TOLERANCE)
-        same = close and a.facts["scored_documents"] == b.facts["scored_documents"]
+        close = math.isclose(a.result["scored_bytes"], b.result["scored_bytes"], rel_tol=contest.BYTES_TOLERANCE)
+        same = close and a.result["scored_documents"] == b.result["scored_documents"]
     if not same:
         raise tg.UserError(
             f"{a.name} and {b.name} scored different text. Score both on the same DATA_PATH and VAL_DOCS."
@@ -83,7 +77,7 @@ def require_same_text(a: Side, b: Side) -> None:
 
 
 def over_documents(a: Side, b: Side) -> str:
-    if a.facts["data_sha256"] != b.facts["data_sha256"]:
+    if a.result["data_sha256"] != b.result["data_sha256"]:
         return "paired interval: none, since the tokenizers differ; nats are for each of A's tokens"
     try:
         (nats_a, sizes), (nats_b, _) = a.documents(), b.documents()
@@ -91,7 +85,7 @@ def over_documents(a: Side, b: Side) -> str:
         return f"paired interval: none. {error}"
     if len(sizes) < 2:
         return "paired interval: none, since it needs two documents or more"
-    low, high = paired_interval(nats_a - nats_b, sizes)
+    low, high = ratio_interval((nats_a - nats_b) / math.log(2), sizes)
     return (
         f"paired interval: {low:+.6f} to {high:+.6f} BPB (95%, over {len(sizes):,} documents; "
         "it leaves out the spread between seeds)"

@@ -48,28 +48,31 @@ def kind_of(array_name: str) -> str:
 
 
 def trellis_shares(arrays: tg.Arrays) -> Counter[str]:
-    """Matrices share the streams, so each is charged the code lengths of the symbols that it takes from them."""
-    streams = [arrays.get(f"stream:{n}", np.zeros(0, np.int16)) for n in range(tg.STREAMS)]
-    symbols, bounds = np.concatenate(streams, dtype=np.int16), np.cumsum([0, *map(len, streams)])
-    histograms = [np.unique(stream, return_inverse=True, return_counts=True) for stream in streams]
-    bits = np.cumsum(np.concatenate([[0], *(np.log2(len(which) / counts[which]) for _, which, counts in histograms)]))
-    shares, cursors = Counter[str](), bounds[:-1].copy()
-    for name in (key.removesuffix(":row_steps") for key in arrays if key.endswith(":row_steps")):
-        before = bits[cursors].sum()
-        tg.follow_trellis(tg.code_sizes(arrays, name), symbols, cursors, bounds[1:])
-        shares[kind_of(name)] += int((bits[cursors].sum() - before) / 8)
+    """Matrices share the bins, so each is charged the code lengths of the symbols that it takes from them."""
+    reader = tg.TrellisReader(arrays)
+    symbol_bits = [np.zeros(1)]
+    for symbols in reader.bins:
+        _, which, counts = np.unique(symbols, return_inverse=True, return_counts=True)
+        symbol_bits.append(np.log2(len(symbols) / counts[which]))
+    bits_before = np.concatenate(symbol_bits).cumsum()  # by place among all symbols
+    shares = Counter[str]()
+    charged = bits_before[reader.cursors].sum()
+    for name, _ in reader.matrices():
+        read = bits_before[reader.cursors].sum()
+        shares[kind_of(name)] += int((read - charged) / 8)
+        charged = read
     return shares
 
 
 def byte_shares(artifact: bytes) -> dict[str, int]:
     """What each kind of weight costs, summed over the layers. Under int6, the bytes that packing saves without it."""
-    card, arrays = tg.unpack_artifact(artifact)
-    values, whole = sum(array.size for array in arrays.values()), len(tg.pack_artifact(card, arrays))
+    metadata, arrays, _ = tg.decode_artifact(artifact)
+    values, whole = sum(array.size for array in arrays.values()), len(tg.pack_artifact(metadata, arrays))
     shares = trellis_shares(arrays)
     for kind in sorted(set(map(kind_of, arrays)) - {"stream", *shares}):
         others = {name: array for name, array in arrays.items() if kind_of(name) != kind}
         if sum(array.size for array in others.values()) <= (1 - LEAST_SHARE) * values:
-            shares[kind] = whole - len(tg.pack_artifact(card, others))
+            shares[kind] = whole - len(tg.pack_artifact(metadata, others))
     return dict(shares.most_common()) | {"small arrays, header": len(artifact) - shares.total()}
 
 

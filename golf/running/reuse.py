@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import train_gpt as tg
-from golf.runs import installed_script
 
 NOTE = "sweep.json"
 SAVED_FILES = ("progress.bin", "checkpoint.pt", "model.golf")
@@ -29,27 +28,30 @@ class Source(NamedTuple):
     variables: dict[str, str]  # what a run needs in order to start from it
 
 
-def digest(facts: Any) -> str:
-    return tg.sha256(json.dumps(facts, sort_keys=True).encode())
+def digest(parts: Any) -> str:
+    return tg.sha256(json.dumps(parts, sort_keys=True).encode())
 
 
-def shard_facts(data_path: str) -> list[tuple[str, int, str]]:
+def shard_summaries(data_path: str) -> list[tuple[str, int, str]]:
     """Enough to notice that data was prepared again or extended, without reading all of it."""
-    facts = []
+    summaries = []
     try:
         for path in sorted(tg.find_shard_folder(Path(data_path)).glob("fineweb_*.bin")):
             with path.open("rb") as shard:
-                facts.append((path.name, path.stat().st_size, tg.sha256(shard.read(1 << 16))))
+                summaries.append((path.name, path.stat().st_size, tg.sha256(shard.read(1 << 16))))
     except (tg.UserError, OSError):  # the run will say what is wrong with its data
         return []
-    return facts
+    return summaries
 
 
 def lineage_of(settings: tg.Settings, seed: int, hardware: str) -> Lineage:
     variables = settings.variables("run", "model", "train") | {"SEED": seed}
     in_training = {name: value for name, value in variables.items() if name not in IDLE_IN_TRAINING}
-    training = digest([in_training, installed_script()[1], shard_facts(settings.run.data_path), hardware])
-    export = digest([training, settings.variables("export"), settings.run.submission_size_cap])
+    training = digest(
+        [in_training, tg.counted_script(()).core_sha256, shard_summaries(settings.run.data_path), hardware]
+    )
+    code_bytes = len(tg.counted_script(settings.score.scorers).packed)  # an optional scorer takes room from the model
+    export = digest([training, settings.variables("export"), settings.run.submission_size_cap, code_bytes])
     return Lineage(training, export)
 
 
@@ -94,11 +96,11 @@ def overrides(settings: tg.Settings, stored: Mapping[str, Any]) -> dict[str, str
 def open_source(path: Path, settings: tg.Settings) -> Source:
     """Raise UserError if the file is damaged, or lacks what this export needs."""
     if path.name == "model.golf":
-        card, _ = tg.unpack_artifact(path.read_bytes(), str(path))
-        return Source(path, overrides(settings, card.settings) | {"EVAL_ARTIFACT": str(path)})
-    checkpoint = tg.Checkpoint.from_bytes(path.read_bytes(), str(path))
+        metadata = tg.decode_artifact(path.read_bytes(), str(path)).metadata
+        return Source(path, overrides(settings, metadata.settings) | {"EVAL_ARTIFACT": str(path)})
+    checkpoint = tg.decode_checkpoint(path.read_bytes(), str(path))
     tg.check_export(settings, checkpoint, settings.run.submission_size_cap)
-    return Source(path, overrides(settings, checkpoint.card.settings) | {"EXPORT_CHECKPOINT": str(path)})
+    return Source(path, overrides(settings, checkpoint.metadata.settings) | {"EXPORT_CHECKPOINT": str(path)})
 
 
 def find_source(settings: tg.Settings, lineage: Lineage, folder: Path, out: Path) -> Source | None:

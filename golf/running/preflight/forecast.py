@@ -19,11 +19,11 @@ class TrainingStage(NamedTuple):
     @staticmethod
     def at(progress: float, settings: tg.Settings) -> "TrainingStage":
         looped = settings.model.num_loops > 0 and progress >= settings.train.enable_looping_at
-        return TrainingStage(settings.train.cut_at(progress), looped)
+        return TrainingStage(settings.train.seq_len_at(progress), looped)
 
 
 def training_stages(settings: tg.Settings) -> list[TrainingStage]:
-    changes = [0, settings.train.enable_looping_at, *(until for _, until in settings.train.cuts[:-1])]
+    changes = [0, settings.train.enable_looping_at, *(until for _, until in settings.train.seq_len_stages[:-1])]
     return list(dict.fromkeys(TrainingStage.at(progress, settings) for progress in sorted(changes)))
 
 
@@ -50,14 +50,14 @@ class StepShape(NamedTuple):
     scored: int
 
     @staticmethod
-    def of(step: tg.Step) -> "StepShape":
+    def of(step: tg.ScoringStep) -> "StepShape":
         first, begin, end = step.chunk
         return StepShape(step.live, step.learners, end - first, end - begin)
 
 
 def step_flops(shape: StepShape, evaluator: tg.Evaluator) -> float:
     """Of the products. The backward pass costs about one forward pass more, since the weights get no gradient."""
-    model = evaluator.model.shape
+    model = evaluator.model.config
     run = min(shape.read, evaluator.recompute + shape.scored)  # the others are cached
     a_visit = 2 * (model.model_dim + model.kv_dim + model.mlp_dim) + shape.read  # the last term is attention's
     rows = run * len(evaluator.visits) * a_visit + shape.scored * model.vocab_size
@@ -115,7 +115,7 @@ def simulate_queue(
 
 
 def forecast_evaluation(evaluator: tg.Evaluator, lengths: np.ndarray, rates: EvalRates, ranks: int) -> EvalForecast:
-    schedule = evaluator.schedule(lengths)
+    schedule = tg.plan_schedule(evaluator, lengths)
     targets_before = np.cumsum([0, *lengths]).tolist()  # by document
     jobs = [
         sum(map(rates.step, shapes)) + len(batch) * rates.document

@@ -66,17 +66,19 @@ def check_collectives(runtime: tg.Runtime) -> None:
         raise tg.DoesNotFit(f"The ranks get wrong results from: {', '.join(sorted(wrong))}. Use another machine.")
 
 
-def rehearse_training(job: tg.Job, report: Report) -> tg.Checkpoint:
+def rehearse_training(plan: tg.RunPlan, report: Report) -> tg.Checkpoint:
     """Return the checkpoint of the few steps that were timed."""
-    settings, runtime, train = job.settings, job.runtime, job.settings.train
+    settings = plan.settings
+    runtime = plan.runtime
+    train = settings.train
     report.steps = 0
-    trainer, reserve, _ = tg.ready_trainer(settings, runtime)
-    shards = job.dataset.shards("train")
+    trainer, reserve = tg.ready_trainer(settings, runtime)
+    shards = plan.dataset.shards("train")
     step_seconds = timings.time_training(trainer, shards)
     for stage, seconds in step_seconds.items():
         report.step_ms[f"context {stage.context}{', looped' * stage.looped}"] = 1000 * seconds
     budget = train.max_wallclock_seconds or math.inf
-    report.steps, training_seconds = forecast_training(settings, step_seconds, budget - reserve)
+    report.steps, training_seconds = forecast_training(settings, step_seconds, budget - reserve.calibration)
 
     looped = list(step_seconds)[-1].looped
     trainer.optimizer.adopt_average()
@@ -87,31 +89,33 @@ def rehearse_training(job: tg.Job, report: Report) -> tg.Checkpoint:
         report.problems.append(
             f"Training would take {report.train_seconds:.0f} s. Set MAX_WALLCLOCK_SECONDS={tg.CONTEST_SECONDS}."
         )
-    return trainer.checkpoint(job.dataset, looped, hessians, report.train_seconds)
+    return trainer.checkpoint(plan.dataset, looped, hessians, report.train_seconds)
 
 
-def rehearse_export(job: tg.Job, checkpoint: tg.Checkpoint, room: int, report: Report) -> bytes:
-    card = dataclasses.replace(checkpoint.card, settings=job.settings.stored())
-    clock = tg.Clock(job.runtime).start()
-    artifact = tg.on_rank_zero(lambda: tg.export_artifact(checkpoint, card, room, job.settings.run.submission_size_cap))
+def rehearse_export(plan: tg.RunPlan, checkpoint: tg.Checkpoint, room: int, report: Report) -> bytes:
+    metadata = dataclasses.replace(checkpoint.metadata, settings=plan.settings.stored())
+    clock = tg.Clock(plan.runtime).start()
+    artifact = tg.on_rank_zero(
+        lambda: tg.export_artifact(checkpoint, metadata, room, plan.settings.run.submission_size_cap)
+    )
     report.export_seconds = clock.stop()
     return artifact
 
 
-def rehearse_artifact(job: tg.Job, report: Report) -> bytes | None:
+def rehearse_artifact(plan: tg.RunPlan, report: Report) -> bytes | None:
     """Train and export as far as the run would. None if it would refuse to."""
-    settings = job.settings
-    code_bytes = len(tg.own_script()[1])
+    settings = plan.settings
+    code_bytes = len(plan.script.packed)
     room = settings.run.submission_size_cap - code_bytes
-    artifact = job.artifact
-    report.steps = job.card.steps if job.card else None
+    artifact = plan.artifact
+    report.steps = plan.metadata.steps if plan.metadata else None
     if not artifact:
         with noting_misfit(report):
-            tg.check_export(settings, job.checkpoint, room)
+            tg.check_export(settings, plan.checkpoint, room)
         with noting_misfit(report):
-            checkpoint = job.checkpoint or rehearse_training(job, report)
-            job.runtime.release_memory()
-            artifact = rehearse_export(job, checkpoint, room, report)
+            checkpoint = plan.checkpoint or rehearse_training(plan, report)
+            plan.runtime.release_memory()
+            artifact = rehearse_export(plan, checkpoint, room, report)
     if artifact:
         report.artifact_bytes = len(artifact) + code_bytes
         if len(artifact) > room:
@@ -122,39 +126,40 @@ def rehearse_artifact(job: tg.Job, report: Report) -> bytes | None:
     return artifact
 
 
-def rehearsal_text(job: tg.Job) -> np.ndarray:
+def rehearsal_text(plan: tg.RunPlan) -> np.ndarray:
     """Training tokens, or random ones where a run from a file has none at hand."""
-    size = min(TEXT_TOKENS, max(len(job.split.tokens), 256))
-    if any(job.dataset.folder.glob("fineweb_train_*.bin")):
-        text = tg.read_wrapping(job.dataset.shards("train"), 0, size)
+    size = min(TEXT_TOKENS, max(len(plan.split.tokens), 256))
+    if any(plan.dataset.folder.glob("fineweb_train_*.bin")):
+        text = tg.read_wrapping(plan.dataset.shards("train"), 0, size)
         text[0] = tg.BOS
         return text
-    return tg.synthetic_tokens(size, job.settings.model.vocab_size, document_length=1000)
+    return tg.synthetic_tokens(size, plan.settings.model.vocab_size, document_length=1000)
 
 
-def ready_evaluator(job: tg.Job, artifact: bytes | None) -> tuple[tg.Evaluator, float]:
+def ready_evaluator(plan: tg.RunPlan, artifact: bytes | None) -> tuple[tg.Evaluator, float]:
     """Also the seconds that the evaluation's clock spends before the tables."""
-    settings, runtime = job.settings, job.runtime
+    settings = plan.settings
+    runtime = plan.runtime
     if artifact:
         tg.decode_artifact(artifact)  # compiles its loops, as a run's export does
     clock = tg.Clock(runtime).start()
     if artifact:
-        card, _, weights = tg.decode_artifact(artifact)
+        metadata, _, weights = tg.decode_artifact(artifact)
     else:
-        card = tg.Card(settings.stored(), None, 0, looped=True)
+        metadata = tg.ModelMetadata(settings.stored(), None, 0, looped=True)
         weights = tg.GPT(settings.model, torch.float32, tg.Kernels()).state_dict()
-    model = tg.load_model(card, weights, runtime)
-    tg.load_validation(job.dataset, settings.model.vocab_size)
+    model = tg.load_model(metadata, weights, runtime)
+    tg.load_validation(plan.dataset, settings.model.vocab_size)
     seconds = clock.stop()
-    evaluator = tg.Evaluator(model, card.looped, settings, runtime, job.dataset.spellings())
-    evaluator.warm_up()
+    evaluator = tg.Evaluator(model, metadata.looped, settings, runtime, plan.dataset.spellings())
+    tg.warm_up_evaluator(evaluator)
     return evaluator, seconds
 
 
-def measure_rates(job: tg.Job, evaluator: tg.Evaluator, decode_seconds: float) -> EvalRates:
-    lengths = job.split.lengths
-    text = rehearsal_text(job)
-    schedule = evaluator.schedule(lengths)
+def measure_rates(plan: tg.RunPlan, evaluator: tg.Evaluator, decode_seconds: float) -> EvalRates:
+    lengths = plan.split.lengths
+    text = rehearsal_text(plan)
+    schedule = tg.plan_schedule(evaluator, lengths)
     shapes = list(itertools.chain.from_iterable(batch_shapes(evaluator, lengths, schedule)))
     step_seconds, document_seconds = timings.time_model(evaluator, shapes, text)
     phase_tokens = int(lengths[: schedule.phases[-1].documents.start].sum())
@@ -182,7 +187,7 @@ def evaluation_advice(evaluator: tg.Evaluator, rates: EvalRates, forecast: Calla
             return f"Set {field.upper()}={size}, which should take {seconds:.0f} s."
     no_scorers = dataclasses.replace(rates, query_token=0, look_up_token=0, replay_until=lambda targets: 0.0)
     if (seconds := forecast(evaluator, no_scorers).seconds) <= EVAL_LIMIT:
-        return f"Switch scorers off ({', '.join(score.switches_off)}); the model alone should take {seconds:.0f} s."
+        return f"Switch scorers off ({', '.join(tg.switches_off(score))}); the model alone should take {seconds:.0f} s."
     switch = "TTT_ENABLED=0" if score.ttt_enabled else "EVAL_STRIDE=0" if score.eval_stride else ""
     return f"Use more GPUs, {f'set {switch}, ' * bool(switch)}or score a subset with VAL_DOCS."
 
@@ -192,17 +197,19 @@ def resident_bytes() -> int:
     return 1024 * int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def rehearse_evaluation(job: tg.Job, artifact: bytes | None, report: Report) -> None:
-    evaluator, decode_seconds = ready_evaluator(job, artifact)
-    report.kernels["ttt"] = "off" if not evaluator.adapters else "compiled" if evaluator.compiled else "uncompiled"
+def rehearse_evaluation(plan: tg.RunPlan, artifact: bytes | None, report: Report) -> None:
+    evaluator, decode_seconds = ready_evaluator(plan, artifact)
+    report.kernels["ttt"] = (
+        "off" if not evaluator.adapters else "compiled" if evaluator.compiler.enabled else "uncompiled"
+    )
     before_tables = tg.gather(resident_bytes())
-    tables = tg.scorers_host_bytes(job.settings.score, len(job.split.target_bytes))
+    tables = tg.scorers_host_bytes(plan.settings.score, len(plan.split.target_bytes))
     report.rank0_host_gb = (before_tables[0] + tables) / 1e9
     report.host_gb = (sum(before_tables) + tables) / 1e9
-    rates = measure_rates(job, evaluator, decode_seconds)
+    rates = measure_rates(plan, evaluator, decode_seconds)
 
     def forecast(evaluator: tg.Evaluator, rates: EvalRates) -> EvalForecast:
-        return forecast_evaluation(evaluator, job.split.lengths, rates, job.runtime.world)
+        return forecast_evaluation(evaluator, plan.split.lengths, rates, plan.runtime.world)
 
     expected = forecast(evaluator, rates)
     report.eval_seconds = expected.seconds
@@ -217,15 +224,17 @@ def rehearse_evaluation(job: tg.Job, artifact: bytes | None, report: Report) -> 
 
 def rehearse(device: torch.device) -> Report:
     started = time.perf_counter()
-    job = tg.inspect_job(os.environ, device)
-    settings, runtime = job.settings, job.runtime
-    report = Report(hardware=job.hardware, disk_gb=tg.disk_bytes(settings) / 1e9)
+    plan = tg.inspect_run(os.environ, device)
+    settings = plan.settings
+    runtime = plan.runtime
+    report = Report(hardware=plan.hardware, disk_gb=tg.disk_bytes(settings) / 1e9)
     with noting_misfit(report):
         check_collectives(runtime)
     with noting_misfit(report):
-        tg.on_rank_zero(lambda: tg.check_host_memory(settings, job.split, runtime))
+        tg.on_rank_zero(lambda: tg.check_host_memory(plan))
     with noting_misfit(report):
-        tg.on_rank_zero(lambda: tg.check_disk(settings, job.folder))
+        tg.on_rank_zero(lambda: tg.check_disk(settings, plan.folder))
+    tg.on_rank_zero(lambda: tg.check_model(settings.model, runtime))
     tg.choose_kernels(settings, runtime)
     report.kernels = dict(runtime.kernel_names)
     with noting_misfit(report):
@@ -233,9 +242,9 @@ def rehearse(device: torch.device) -> Report:
     runtime.release_memory()
 
     runtime.log("preflight: timing the training and the export")
-    artifact = rehearse_artifact(job, report)
+    artifact = rehearse_artifact(plan, report)
     runtime.log("preflight: timing the evaluation")
-    rehearse_evaluation(job, artifact, report)
+    rehearse_evaluation(plan, artifact, report)
     report.gpu_gb = max(tg.gather(runtime.peak_memory())) / 1e9 or None
     report.preflight_seconds = time.perf_counter() - started
     return report

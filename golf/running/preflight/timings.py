@@ -38,11 +38,11 @@ def time_training(trainer: tg.Trainer, shards: Sequence[np.ndarray]) -> dict[Tra
     share = min(TRAINING_SECONDS, settings.train.max_wallclock_seconds or math.inf) / len(stages)
     step_seconds = {}
     for stage in stages:
-        batches = trainer.batches(shards, trainer.optimizer.count, stage.context)
+        batches = trainer.batches(shards, trainer.optimizer.steps, stage.context)
         clock = tg.Clock(trainer.runtime).start()
         ends = [0.0]
         while len(ends) <= 2 or (ends[-1] < share and len(ends) <= settings.train.iterations):
-            ends.append(trainer.take_step(next(batches), stage.looped, 0.0, clock)[1])
+            ends.append(trainer.take_step(next(batches), stage.looped, 0.0, clock).seconds)
         step_seconds[stage] = (ends[-1] - ends[1]) / (len(ends) - 2)  # the first step waits for its data
     return step_seconds
 
@@ -65,26 +65,27 @@ class StepSample(NamedTuple):
 
 def time_step(shape: StepShape, evaluator: tg.Evaluator, scorers: tg.Scorers, text: np.ndarray) -> StepSample:
     """On this rank alone."""
-    runtime, model = evaluator.runtime, evaluator.model
+    runtime = evaluator.runtime
+    model = evaluator.model
     tokens = np.resize(text[text != tg.BOS], shape.live * shape.read + 1)
     tokens[:: shape.read] = tg.BOS
     split = tg.Split(tokens, np.ones(len(tokens) - 1, np.uint16))
     hints = np.zeros((len(tokens), 1), np.int16)
-    queries = [runtime.upload(hints[:, : name == "tilt"]) for name in scorers.by_name]
-    record = tg.Record(runtime.upload(tokens.astype(np.int64)), scorers, queries, model.shape.vocab_size)
-    step = tg.Step(tg.Chunk(0, shape.read - shape.scored, shape.read), shape.live, shape.learners)
+    queries = [runtime.upload(hints) for _ in scorers.by_name]
+    observations = tg.Observations(runtime.upload(tokens.astype(np.int64)), scorers, queries, model.config.vocab_size)
+    step = tg.ScoringStep(tg.Chunk(0, shape.read - shape.scored, shape.read), shape.live, shape.learners)
 
     started = time.perf_counter()
-    starts, ends = evaluator.open_batch(split, np.arange(shape.live), record)
-    record.close_batch()
+    batch = evaluator.open_batch(split, np.arange(shape.live), observations)
+    observations.close_batch()
     document_seconds = (time.perf_counter() - started) / shape.live
-    if evaluator.adapters and evaluator.score.ttt_caches:
-        size = (2, shape.live, shape.read, model.shape.num_kv_heads, model.shape.head_dim)
-        evaluator.adapters.past = [torch.zeros(size, dtype=model.dtype, device=runtime.device)] * len(evaluator.visits)
+    if evaluator.score.ttt_uses_kv_cache:
+        size = (2, shape.live, shape.read, model.config.num_kv_heads, model.config.head_dim)
+        batch.reader.past = [torch.zeros(size, dtype=model.dtype, device=runtime.device)] * len(evaluator.visits)
 
     def take_steps(count: int) -> None:
         for _ in range(count):
-            evaluator.take_step(step, starts, ends, record)
+            evaluator.take_step(step, batch, observations)
 
     seconds = timed(lambda: take_steps(1), runtime)
     if runtime.on_gpu or seconds < LEAST_SAMPLE_SECONDS:
@@ -143,12 +144,12 @@ def time_phase(evaluator: tg.Evaluator, text: np.ndarray, tokens: int) -> float:
         return 0.0
     size = min(tokens, tg.PHASE_STEP_TOKENS * (4 if evaluator.runtime.on_gpu else 1))
     clock = tg.Clock(evaluator.runtime).start()
-    evaluator.end_phase(np.resize(text, size + 1), evaluator.adapters.start_a(0))
+    evaluator.end_phase(np.resize(text, size + 1), evaluator.adapters.initial_a(0))
     return clock.stop() / size
 
 
 class ScorerTimes(NamedTuple):
-    """Seconds from the start, at the end of each block."""
+    """Seconds from the start, at the end of each span."""
 
     targets: np.ndarray
     queries: np.ndarray
@@ -156,7 +157,7 @@ class ScorerTimes(NamedTuple):
     replay: np.ndarray
 
     def replay_until(self, targets: int) -> float:
-        """Past the last block, the pace of the last quarter goes on."""
+        """Past the last span, the pace of the last quarter goes on."""
         timed_targets = self.targets[-1]
         pace = (self.replay[-1] - np.interp(0.75 * timed_targets, self.targets, self.replay)) / (0.25 * timed_targets)
         return float(np.interp(targets, self.targets, self.replay) + pace * max(0, targets - timed_targets))
@@ -168,7 +169,8 @@ def time_scorers(evaluator: tg.Evaluator, text: np.ndarray, targets: int) -> Sco
     A model that is barely trained has the same favourites everywhere, which would flatter the tables. So the
     distributions are made up: the text's own frequencies, with noise.
     """
-    runtime, vocab_size = evaluator.runtime, evaluator.model.shape.vocab_size
+    runtime = evaluator.runtime
+    vocab_size = evaluator.model.config.vocab_size
     scorers = evaluator.make_scorers(targets)
     rng = np.random.default_rng(0)
     logits = np.log1p(np.bincount(text, minlength=vocab_size)) + rng.gumbel(size=(OBSERVED_POOL, vocab_size))
@@ -179,18 +181,16 @@ def time_scorers(evaluator: tg.Evaluator, text: np.ndarray, targets: int) -> Sco
     rows = [np.zeros(4)]
     begin = 0
     while begin < len(text) - 1 and rows[-1][1:].sum() < SCORER_SECONDS:
-        end = min(
-            begin + min(max(begin, OBSERVED_POOL), tg.REPLAY_BLOCK), len(text) - 1
-        )  # doubling, up to a full block
-        block = tg.Block(text[:end], text[begin + 1 : end + 1, None])
+        end = min(begin + min(max(begin, OBSERVED_POOL), tg.REPLAY_SPAN), len(text) - 1)  # doubling, up to a full span
+        span = tg.Span(text[:end], text[begin + 1 : end + 1, None])
         drawn = runtime.upload(rng.integers(OBSERVED_POOL, size=end - begin))
         observed = [part[drawn] for part in pool]
         moments = [time.perf_counter()]
-        facts = scorers.look_up_queries(block)
+        lookups = scorers.look_up_queries(span)
         moments.append(time.perf_counter())
-        facts = scorers.look_up_rest(block, facts)
+        lookups = scorers.look_up_rest(span, lookups)
         moments.append(time.perf_counter())
-        scorers.replay(block, facts, observed)
+        scorers.replay(span, lookups, observed)
         moments.append(time.perf_counter())
         rows.append(rows[-1] + [end - begin, *np.diff(moments)])
         begin = end

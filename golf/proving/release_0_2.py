@@ -1,18 +1,25 @@
-"""A script's evaluation as a decoder must do it: each distribution is complete before its target exists."""
+"""The reader of the scripts that release 0.2.0 counted, and so of its proofs.
+
+Such a script has no stepwise interface and no inspector, so this file supplies them by replacing its methods. A proof
+decodes only if every probability has the bits that it was coded with: change no arithmetic here.
+"""
 
 import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
 import train_gpt as tg
-from golf.proving.loaded import Entry, Nats
+from golf.proving.entry import Entry
+
+
+def wrote(script: Any) -> bool:
+    return not hasattr(script, "StepwiseScorer")
 
 
 class KeptAttention:
@@ -93,33 +100,75 @@ class StepwiseModel:
         return self.kept.predict(self.window(tokens))
 
 
-def walk(
-    entry: Entry,
-    count: int,
-    reveal: Callable[[int, Nats], int],
-    label: str,
-    watch: Callable[[Tensor, int], Tensor] = lambda log_probs, at: log_probs,
-    **changes: Any,
-) -> np.ndarray:
-    """The tokens [count + 1] that `reveal` gives, each in return for its position and every scorer's losses [V].
+class Evaluator:
+    """What Entry asks of a script's Evaluator."""
 
-    `watch` stands between the model and the scorers; `changes` are settings.
-    """
-    evaluator, make_block = entry.evaluator(**changes), entry.script.Block
-    model, scorers = StepwiseModel(evaluator), evaluator.make_scorers(count)
+    def __init__(self, script: Any, evaluator: Any, inspector: tg.Inspector | None) -> None:
+        self.script = script
+        self.evaluator = evaluator
+        self.inspector: tg.Inspector = inspector or (lambda log_probs, positions, real: log_probs)
 
-    def losses(block: Any, log_probs: Tensor) -> Nats:
-        facts = scorers.look_up(block)
-        arrays = block.targets, *(known["queries"] for known in facts)
-        targets, *queries = (entry.runtime.upload(ids.astype(np.int64)) for ids in arrays)
-        return scorers.replay(block, facts, scorers.observe(log_probs, targets, queries))
+    def chunks(self) -> Iterator[Any]:
+        return self.evaluator.chunks()
 
-    tokens = np.full(count + 1, tg.BOS, np.uint16)
-    every_token = np.arange(entry.settings.model.vocab_size, dtype=np.uint16)[None]
-    for at in tqdm(range(count), label, leave=False, disable=None):
-        prefix = tokens[: at + 1]
-        log_probs = watch(model.after(prefix), at)
-        offered = losses(make_block(prefix, every_token, advance=False), log_probs)
-        tokens[at + 1] = reveal(at, {name: nats[0] for name, nats in offered.items()})
-        losses(make_block(prefix, tokens[None, at + 1 : at + 2]), log_probs)
-    return tokens
+    def evaluate(self, split: Any) -> tg.Losses:
+        run_model = self.evaluator.run_model
+
+        def inspected(split: Any, record: Any, clock: Any) -> None:
+            keep = record.keep
+            record.keep = lambda log_probs, at, real: keep(self.inspector(log_probs, at, real), at, real)
+            run_model(split, record, clock)
+
+        self.evaluator.run_model = inspected
+        return self.evaluator.nats(split)
+
+    def stepwise(self, capacity: int) -> "StepwiseScorer":
+        return StepwiseScorer(self, capacity)
+
+
+class StepwiseScorer:
+    def __init__(self, owner: Evaluator, capacity: int) -> None:
+        self.owner = owner
+        self.model = StepwiseModel(owner.evaluator)
+        self.scorers = owner.evaluator.make_scorers(capacity)
+        self.tokens = np.full(capacity + 1, tg.BOS, np.uint16)
+        self.position = 0
+
+    def losses(self, targets: np.ndarray, advance: bool) -> tg.Losses:
+        block = self.owner.script.Block(self.tokens[: self.position + 1], targets, advance)
+        lookups = self.scorers.look_up(block)
+        arrays = (targets, *(found["queries"] for found in lookups))
+        ids, *queries = (self.owner.evaluator.runtime.upload(array.astype(np.int64)) for array in arrays)
+        return self.scorers.replay(block, lookups, self.scorers.observe(self.log_probs, ids, queries))
+
+    def offer(self) -> tg.Losses:
+        log_probs = self.model.after(self.tokens[: self.position + 1])
+        position = torch.full((1,), self.position, device=log_probs.device)
+        self.log_probs = self.owner.inspector(log_probs, position, torch.ones_like(position, dtype=torch.bool))
+        every_token = np.arange(log_probs.size(1), dtype=np.uint16)[None]
+        return {name: losses[0] for name, losses in self.losses(every_token, advance=False).items()}
+
+    def reveal(self, token: int) -> None:
+        self.tokens[self.position + 1] = token
+        self.losses(np.array([[token]], np.uint16), advance=True)
+        self.position += 1
+
+
+class OldEntry(Entry):
+    """It takes no extra scorers, since these are written for today's interface."""
+
+    def __init__(self, script: Any, artifact: bytes, variables: Mapping[str, Any], spellings: Sequence[bytes]) -> None:
+        def decode_artifact(content: bytes) -> tuple[Any, Any, Any]:
+            card, arrays = script.unpack_artifact(content)
+            return card, arrays, script.dequantize(arrays)
+
+        script.decode_artifact = decode_artifact
+        super().__init__(script, artifact, variables, spellings)
+
+    def reads_spellings(self) -> bool:
+        return self.settings.score.reads_spellings
+
+    def evaluator(self, model: Any = None, inspector: tg.Inspector | None = None, **changes: Any) -> Evaluator:
+        settings = self.script.make_settings(self.variables | changes)
+        arguments = (model or self.model, self.metadata.looped, settings, self.runtime, self.spellings)
+        return Evaluator(self.script, self.script.Evaluator(*arguments), inspector)

@@ -1,73 +1,31 @@
-"""The code that a run counted, loaded as a module, with its model and the text that it scored."""
+"""A run under examination: its code, its model and the text that it scored."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
-import functools
 import math
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 import train_gpt as tg
+from golf.proving import release_0_2
+from golf.proving.entry import Entry, load_script
 from golf.runs import Run
 
-Nats = dict[str, np.ndarray]  # by scorer
 # Sums in float32 agree to this whatever their batches. bfloat16 and the fast kernels round far more coarsely.
-FLOAT32_TOLERANCE, BFLOAT16_TOLERANCE = 1e-4, 5e-3
+FLOAT32_TOLERANCE = 1e-4
+BFLOAT16_TOLERANCE = 5e-3
 LEAST_ACTION = 1e-6  # nats: a scorer acts where it is further than this from control
 
 
-@functools.cache
-def load_script(code: bytes) -> Any:
-    """Execute a script as a module, which stops short of its main."""
-    script = ModuleType(f"train_gpt_{tg.sha256(code)[:16]}")
-    sys.modules[script.__name__] = script  # dataclasses and numba look a module up by its name
-    exec(compile(code, "train_gpt.packed.py", "exec", dont_inherit=True), vars(script))
-    vars(script).update(RunError=tg.RunError, UserError=tg.UserError)  # so that golf reports its errors as its own
-    return script
-
-
-class Entry:
-    """A script with its artifact. It scores in float32 with the plain kernels, so that rounding cannot hide a fault."""
-
-    def __init__(self, code: bytes, artifact: bytes, variables: Mapping[str, Any], spellings: Sequence[bytes]) -> None:
-        script = self.script = load_script(code)
-        self.card, arrays = script.unpack_artifact(artifact)
-        self.variables = {**self.card.settings, **variables, "DTYPE": "float32", "COMPILE": "off"}
-        self.settings, self.spellings = script.make_settings(self.variables), spellings
-        if self.settings.score.reads_spellings and not spellings:
-            raise tg.UserError("This scorer needs the tokenizer. Name its .model file with --tokenizer.")
-        self.runtime = script.Runtime(self.settings.run, script.Runtime.connect())
-        self.model = script.load_model(self.card, script.dequantize(arrays), self.runtime)
-        self.guests: dict[str, Callable[[Any], Any]] = {}  # scorers from outside the script, each made from a setup
-
-    def evaluator(self, **changes: Any) -> Any:
-        """A new one for each pass, since a pass leaves adapted weights behind."""
-        settings = self.script.make_settings(self.variables | changes)
-        evaluator = self.script.Evaluator(self.model, self.card.looped, settings, self.runtime, self.spellings)
-        own_scorers = evaluator.make_scorers
-
-        def with_guests(capacity: int) -> Any:
-            scorers = own_scorers(capacity)
-            setup = self.script.ScorerSetup(settings.score, self.spellings, capacity, self.runtime.device)
-            scorers.by_name |= {name: make(setup) for name, make in self.guests.items()}
-            return scorers
-
-        evaluator.make_scorers = with_guests
-        return evaluator
-
-    def split(self, tokens: np.ndarray) -> Any:
-        return self.script.Split(tokens.astype(np.uint16), np.ones(len(tokens) - 1, np.uint16))
-
-    def nats(self, tokens: np.ndarray, **changes: Any) -> Nats:
-        """The ordinary batched evaluation."""
-        return self.evaluator(**changes).nats(self.split(tokens))
+def open_entry(code: bytes, artifact: bytes, variables: Mapping[str, Any], spellings: Sequence[bytes]) -> Entry:
+    script = load_script(code)
+    kind = release_0_2.OldEntry if release_0_2.wrote(script) else Entry
+    return kind(script, artifact, variables, spellings)
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
@@ -84,7 +42,7 @@ def positive(text: str) -> int:
 
 @dataclass(frozen=True)
 class Subject:
-    """A run under examination. Its data is read by the installed code, so the run's own has no say in the text."""
+    """Its data is read by the installed code, so the run's own has no say in the text."""
 
     run: Run
     dataset: tg.Dataset
@@ -127,7 +85,7 @@ class Subject:
         return variables | {s.upper(): s == switches.get(only) for s in switches.values()} | {"SCORER": "auto"}
 
     def entry(self, only: str = "") -> Entry:
-        return Entry(self.run.code(), self.run.artifact(), self.variables(only), self.dataset.spellings())
+        return open_entry(self.run.code(), self.run.artifact(), self.variables(only), self.dataset.spellings())
 
     def against_record(self, scorer: str, nats: np.ndarray) -> tuple[int, float, bool]:
         """How many whole documents these first losses cover, their total's relative distance from the one that the

@@ -1,6 +1,6 @@
 """The checks of gpu_check.py, one after another in one process under torchrun, so that each graph is compiled once.
 
-Usage: gpu_twins.py FINDINGS_FOLDER DEADLINE NAME...
+Usage: gpu_checks.py FINDINGS_FOLDER DEADLINE NAME...
 """
 
 import dataclasses
@@ -30,15 +30,15 @@ Distances = dict[str, tuple[float, float]]  # by name: the figure found, and the
 
 
 class Bench:
-    """What the checks share. The job's runtime has the fast paths; the plain one is eager, in float32, with SDPA."""
+    """What the checks share. The plan's runtime has the fast paths; the plain one is eager, in float32, with SDPA."""
 
-    def __init__(self, job: tg.Job) -> None:
-        self.job = job
-        self.settings = job.settings
-        self.fast = job.runtime
+    def __init__(self, plan: tg.RunPlan) -> None:
+        self.plan = plan
+        self.settings = plan.settings
+        self.fast = plan.runtime
         tg.choose_kernels(self.settings, self.fast)
-        twin = dataclasses.replace(self.settings.run, compile="off", dtype="float32", attention_kernel="sdpa")
-        self.plain = tg.Runtime(dataclasses.replace(twin, memory_gb=10), self.fast.device)  # beside the fast one's
+        reference = dataclasses.replace(self.settings.run, compile="off", dtype="float32", attention_kernel="sdpa")
+        self.plain = tg.Runtime(dataclasses.replace(reference, memory_gb=10), self.fast.device)  # beside the fast one's
 
     @functools.cached_property
     def trainer(self) -> tg.Trainer:
@@ -47,13 +47,13 @@ class Bench:
 
     @contextmanager
     def trainers(self) -> Iterator[tuple[tg.Trainer, tg.Trainer]]:
-        """The compiled trainer and a plain twin. Afterwards the compiled one is as new."""
+        """The compiled trainer and a reference. Afterwards the compiled one is as new."""
         optimizer = self.trainer.optimizer
-        start = optimizer.state()
+        start = tg.gather_optimizer_state(optimizer)
         try:
             yield self.trainer, tg.Trainer(self.settings, self.plain)
         finally:
-            optimizer.restore(start)
+            tg.restore_optimizer_state(optimizer, start)
             optimizer.forget()
             self.trainer.model.zero_grad()
             for bank in optimizer.banks:
@@ -86,31 +86,31 @@ def milliseconds(kernel: Any, arguments: list[Any], runtime: tg.Runtime) -> floa
 
 
 def check_kernels(bench: Bench) -> Distances:
-    """Each kernel at the size of a micro-batch: its distance from its twin, and its time beside the twin's."""
+    """Each kernel at the size of a micro-batch: its distance from its reference, and its time beside that one's."""
     settings = bench.settings
     runtime = bench.fast
     found = {}
     tokens = settings.train.train_batch_tokens // settings.train.micro_batches
     for part, kernel in runtime.kernels._asdict().items():
-        twin = getattr(tg.Kernels(), part)
+        reference = getattr(tg.Kernels(), part)
         name = f"{part}_{runtime.kernel_names[part]}"
-        if runtime.on_gpu and kernel is twin:
+        if runtime.on_gpu and kernel is reference:
             found[f"{name}_because_refused"] = 1.0, 0.0
-        arguments = tg.twin_cases(part, settings.model, tokens // 8, runtime)[0]
+        arguments = tg.kernel_test_cases(part, settings.model, tokens // 8, runtime)[0]
         fast = tg.outputs_and_gradients(kernel, arguments, runtime.train_dtype)
-        found[name] = distance(fast, tg.outputs_and_gradients(twin, arguments, torch.float32)), 0.02
-        arguments = tg.twin_cases(part, settings.model, tokens, runtime)[0]
+        found[name] = distance(fast, tg.outputs_and_gradients(reference, arguments, torch.float32)), 0.02
+        arguments = tg.kernel_test_cases(part, settings.model, tokens, runtime)[0]
         if runtime.on_gpu and part != "attention":
-            twin = torch.compile(twin)
+            reference = torch.compile(reference)
         found[f"{name}_ms"] = milliseconds(kernel, arguments, runtime), math.inf
-        found[f"{part}_twin_ms"] = milliseconds(twin, arguments, runtime), math.inf
+        found[f"{part}_reference_ms"] = milliseconds(reference, arguments, runtime), math.inf
     return found
 
 
 def check_step(bench: Bench, looped: bool) -> Distances:
     """The compiled bfloat16 step in one visit order."""
     weights = live_weights(bench.settings)
-    shards = bench.job.dataset.shards("train")
+    shards = bench.plan.dataset.shards("train")
     losses = []
     gradients = []
     with bench.trainers() as trainers:
@@ -147,18 +147,18 @@ def check_ttt(bench: Bench) -> Distances:
     phrase = tg.synthetic_tokens(20, settings.model.vocab_size, 20)[1:]
     tokens = np.concatenate([np.append(tg.BOS, np.resize(phrase, size)) for size in (6 * chunk, 3 * chunk + 5, 9)])
     split = tg.Split(tokens.astype(np.uint16), np.ones(len(tokens) - 1))
-    card = tg.Card(settings.stored(), None, 0, True)
+    metadata = tg.ModelMetadata(settings.stored(), None, 0, True)
     weights = live_weights(settings)
     found = {}
 
     def nats(runtime: tg.Runtime, adapt: bool) -> Tensor:
         score = dataclasses.replace(settings.score.plain(), ttt_enabled=adapt)
-        model = tg.load_model(card, weights, runtime)
+        model = tg.load_model(metadata, weights, runtime)
         evaluator = tg.Evaluator(model, True, dataclasses.replace(settings, score=score), runtime, [])
-        evaluator.warm_up()
-        if adapt and runtime.flash and not evaluator.compiled:  # it has fallen back, and would agree with its twin
+        tg.warm_up_evaluator(evaluator)
+        if adapt and runtime.flash and not evaluator.compiler.enabled:  # it would agree with itself
             found["ttt_uncompiled"] = 1.0, 0.0
-        return torch.from_numpy(evaluator.nats(split)["control"])
+        return torch.from_numpy(evaluator.evaluate(split)["control"])
 
     fast = nats(bench.fast, adapt=True)
     plain = nats(bench.plain, adapt=True)
@@ -172,9 +172,9 @@ def check_ttt(bench: Bench) -> Distances:
 def run_pipeline(bench: Bench) -> Distances:
     """The real run, from training to scoring, on the trainer that is compiled already. Its figures are in its files."""
     if bench.fast.on_gpu:
-        torch.cuda.reset_peak_memory_stats()  # the twins' memory is not the run's
+        torch.cuda.reset_peak_memory_stats()  # the references' memory is not the run's
     with mock.patch.object(tg, "Trainer", return_value=bench.trainer):
-        tg.run_job(bench.job)
+        tg.execute_run(bench.plan)
     return {}
 
 
@@ -192,7 +192,7 @@ def main() -> None:
     folder, deadline, *names = sys.argv[1:]
     # This watchdog also ends a compiler or a kernel that holds the GIL, and prints where the time went.
     faulthandler.dump_traceback_later(max(0.01, float(deadline) - time.time()), exit=True)
-    bench = Bench(tg.check_job(os.environ, tg.Runtime.connect()))
+    bench = Bench(tg.plan_run(os.environ, tg.Runtime.connect()))
     for name in names:
         started = time.monotonic()
         try:
