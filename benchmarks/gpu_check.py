@@ -53,9 +53,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="at toy size and without a GPU, to test this script")
     parser.add_argument("--seconds", type=float, default=DEADLINE, help="stop after this long (%(default)s)")
-    choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--only", nargs="+", choices=CHECKS, metavar="NAME", help=f"some of: {', '.join(CHECKS)}")
-    choice.add_argument("--twins-only", action="store_true", help="leave out the pipeline")
+    parser.add_argument("--only", nargs="+", choices=CHECKS, metavar="NAME", help=f"some of: {', '.join(CHECKS)}")
     args = parser.parse_args()
     if not (args.rehearse or torch.cuda.is_available()):
         parser.error("there is no GPU here; --rehearse runs this script without one")
@@ -92,7 +90,7 @@ def pipeline_figures(run: Path) -> tuple[dict[str, Any], list[str]]:
 def main() -> int:
     args = parse_arguments()
     started = time.time()
-    names = [name for name in CHECKS if name in (args.only or CHECKS) and not (args.twins_only and name == "pipeline")]
+    names = [name for name in CHECKS if name in (args.only or CHECKS)]
     variables: dict[str, Any] = dict(REHEARSAL if args.rehearse else FULL_SIZE)
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch, "data")
@@ -109,7 +107,7 @@ def main() -> int:
             failed.append(check)
             continue
         for name, (found, fair) in finding["distances"].items():
-            figures[f"reference_{name}"] = found
+            figures[f"check_{name}"] = found
             if not found <= fair:  # a NaN fails too
                 failed.append(name)
     unfinished = [name for name in names if name not in findings]

@@ -22,7 +22,7 @@ TINY |= {"TTT_ENABLED": 0, "NGRAM_TILT_ENABLED": 0, "VAL_TOKENS": 20}
 
 
 @needs_triton
-def test_the_kernels_match_their_twins_in_the_interpreter(tmp_path):
+def test_the_kernels_match_their_references_in_the_interpreter(tmp_path):
     patch = """
 os.environ["TRITON_INTERPRET"] = "1"
 import torch

@@ -112,12 +112,12 @@ def test_scoring_an_artifact_opens_no_training_file(folder, smoke_run, tmp_path)
         ([[1, 6, 7]], [1, 8, 999], "holds token 999"),
     ],
 )
-def test_d6_unusable_shards_are_refused(bare, tmp_path, train, val, cause):
+def test_unusable_shards_are_refused(bare, tmp_path, train, val, cause):
     with pytest.raises(tg.UserError, match=cause):
         planned_run(tmp_path / "run", **bare(train, val))
 
 
-def test_d6_empty_documents_and_a_trailing_bos_score_and_sidecars_are_not_tokens(bare, tmp_path):
+def test_empty_documents_and_a_trailing_bos_score_and_sidecars_are_not_tokens(bare, tmp_path):
     result = run_here(tmp_path / "run", **bare([[1, 6, 7], []], [1, 1, 8, 1, 9, 10, 1]), **QUICK).result
     assert (result["scored_documents"], result["scored_tokens"], result["scored_bytes"]) == (3, 6, 3)
     assert result["full_validation"] and np.isfinite(result["val_bpb"])
