@@ -14,15 +14,16 @@ from typing import Any
 from tqdm import tqdm
 
 from golf.preparing import DataError
-from golf.preparing.dataset import CONTEST_DATASET, replacing, write_manifest
+from golf.preparing.dataset import CONTEST_DATASET, read_values, replacing, write_manifest
 from golf.preparing.documents import list_files, read_documents
-from golf.preparing.encoding import fingerprint, write_training, write_validation
+from golf.preparing.encoding import write_training, write_validation
 from golf.preparing.tokenizer import MAX_VOCAB_SIZE, Tokenizer, train_tokenizer
 
 CONTEST_VAL_DOCS = 50_000
 CONTEST_SPLIT_NEEDS = 60_000  # documents; a smaller corpus gives SMALL_VAL_SHARE instead
 SMALL_VAL_SHARE = 0.05
 DEFAULT_VOCAB_SIZE, DEMO_VOCAB_SIZE = 8192, 2048
+UNREPORTED = ("file", "sha256", "text_sha256")  # of the manifest
 
 
 def whole_number(low: int, high: int = 2**31 - 1) -> Callable[[str], int]:
@@ -113,13 +114,16 @@ class Corpus:
 def choose_tokenizer(args: argparse.Namespace, corpus: Corpus) -> Tokenizer:
     if args.sp:
         return Tokenizer(args.sp.read_bytes(), str(args.sp))
-    validation = {fingerprint(text.encode()) for text in corpus.validation()}
-    unseen = (text for text in corpus.training("tokenizer") if fingerprint(text.encode()) not in validation)
+    from golf.preparing.copies import original_texts
+
+    unseen = original_texts(corpus.training("tokenizer"), corpus.validation())
     vocab_size = args.vocab_size or (DEMO_VOCAB_SIZE if args.demo else DEFAULT_VOCAB_SIZE)
     return Tokenizer(train_tokenizer(unseen, vocab_size, not args.contest_normalisation, not args.no_fusion))
 
 
 def prepare_text(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+    from golf.preparing.copies import CopyFinder  # it imports torch, and every worker imports this file
+
     corpus, folder = Corpus(args), args.out / "datasets" / CONTEST_DATASET
     if next(corpus.training(), None) is None:
         raise DataError("No document is left for training. Add documents to --docs, or lower --val-docs.")
@@ -127,8 +131,9 @@ def prepare_text(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     source = "demo" if args.demo else "text"
     with replacing(folder, source) as staging:
         tokenizer = choose_tokenizer(args, corpus)
-        val, fingerprints = write_validation(staging, corpus.validation(), tokenizer, workers, shard_size)
-        train = write_training(staging, corpus.training(), tokenizer, workers, shard_size, fingerprints)
+        val = write_validation(staging, corpus.validation(), tokenizer, workers, shard_size)
+        finder = CopyFinder.of_tokens(read_values(staging, "val"), tokenizer)
+        train = write_training(staging, corpus.training(), tokenizer, workers, shard_size, finder.are_original)
         facts = {"source": source, "split": corpus.description, "train": train, "val": val}
         return folder, write_manifest(staging, tokenizer, facts)
 
@@ -144,7 +149,7 @@ def prepare_demo(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
 
 def report(folder: Path, manifest: dict[str, Any]) -> None:
     for part in ("tokenizer", "train", "val"):
-        print(part, *(f"{name}:{value}" for name, value in manifest[part].items() if name not in ("file", "sha256")))
+        print(part, *(f"{name}:{value}" for name, value in manifest[part].items() if name not in UNREPORTED))
     if changed := manifest["val"].get("not_round_tripping"):
         print(f"The tokenizer is lossy: {changed:,} validation documents do not come back unchanged from their tokens.")
     print(f"Wrote {folder}")

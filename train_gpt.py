@@ -440,7 +440,7 @@ def run_pipeline(plan: RunPlan) -> Outcome:
     save_submission(plan, artifact, prequant_bpb)
 
     # On the evaluation clock. Scoring gets the artifact's bytes, and nothing else of the training.
-    evaluation = evaluate_artifact(artifact, plan.dataset, settings, runtime)
+    evaluation = evaluate_artifact(artifact, plan.dataset, settings, runtime, plan.make_evaluator)
     return Outcome(artifact, evaluation, prequant_bpb, train_seconds)
 
 
@@ -1655,9 +1655,8 @@ def cost_hessians(checkpoint: Checkpoint, name: str) -> tuple[Tensor, Tensor]:
         # L is the second moment of the gradient at the lookups, and a token is looked up about as often as it is
         # predicted. Their sum has the usual form, with sum(G) H + L on the input side and the shares on the other.
         total = outputs.sum()
-        return damped(inputs * total + checkpoint.hessians["embedding:lookup"]), damped(
-            outputs / total.clamp_min(1e-12)
-        )
+        shares = outputs / total.clamp_min(1e-12)
+        return damped(inputs * total + checkpoint.hessians["embedding:lookup"]), damped(shares)
     # Gradients are heavy-tailed, so their correlations are noisy: shrink them by a fifth.
     outputs = outputs.lerp(outputs.diagonal().diag(), 0.2)
     # Both sides were summed over the layer's visits, so their product would count each visit that many times.
@@ -1992,12 +1991,14 @@ class Evaluation(NamedTuple):
     losses: Losses  # on rank 0 only
 
 
-def evaluate_artifact(artifact: bytes, dataset: Dataset, settings: Settings, runtime: Runtime) -> Evaluation:
+def evaluate_artifact(
+    artifact: bytes, dataset: Dataset, settings: Settings, runtime: Runtime, make_evaluator: Callable[..., Evaluator]
+) -> Evaluation:
     clock = Clock(runtime).start()
     metadata, _, weights = decode_artifact(artifact)
     model = load_model(metadata, weights, runtime)
     with clock.paused():  # to compile, on synthetic tokens
-        evaluator = Evaluator(model, metadata.looped, settings, runtime, dataset.spellings())
+        evaluator = make_evaluator(model, metadata.looped, settings, runtime, dataset.spellings())
         warm_up_evaluator(evaluator)
     graphs = graphs_compiled()
     split = load_validation(dataset, settings.model.vocab_size).head(settings.run.val_docs, settings.run.val_tokens)
@@ -4377,7 +4378,7 @@ class EvalMonitor:
 SHARD_MAGIC = (20240520, 1)
 SHARD_HEADER_BYTES = 1024
 MANIFEST_FORMAT = 1
-WRONG_SPLIT_SHARE = 0.05  # crawls hold natural duplicates; more validation documents than this is a wrong split
+BYTE_CHECK_TARGETS = 1 << 18  # `golf audit` decodes them all
 
 
 def read_shard(path: Path) -> np.ndarray:
@@ -4396,6 +4397,7 @@ class Dataset:
     manifest: dict[str, Any]  # empty for shards of other origin
     tokenizer: sentencepiece.SentencePieceProcessor | None
     tokenizer_sha256: str | None
+    hosted_val_tokens: int = 0  # what the contest's own manifest gives, for shards in its layout
 
     def shards(self, kind: str) -> list[np.ndarray]:
         """The "train", "val" or "val_bytes" shards in order, checked against the manifest."""
@@ -4411,22 +4413,32 @@ class Dataset:
                 raise UserError(f"{self.folder / min(unlisted)} is not in the manifest. {advice}")
         shards = {name: read_shard(self.folder / name) for name in names}
         for name, entry in listed.items():
-            # Hashing 16 GB of training shards would delay every run, so their length has to do.
+            # Training shards are hashed as they are searched, which the ranks share.
             intact = kind == "train" or sha256((self.folder / name).read_bytes()) == entry["sha256"]
             if len(shards[name]) != entry["tokens"] or not intact:
                 raise UserError(f"{self.folder / name} differs from the manifest. {advice}")
         return list(shards.values())
 
     def spellings(self) -> list[bytes]:
-        """Each token's bytes, for the scorers that look inside tokens. They play no part in BPB's byte count."""
+        return token_spellings(self.tokenizer) if self.tokenizer else []
 
-        def spell(tokenizer: Any, token: int) -> bytes:
-            piece = tokenizer.id_to_piece(token)
-            if tokenizer.is_control(token) or tokenizer.is_unknown(token):
-                return b""
-            return bytes.fromhex(piece[3:5]) if tokenizer.is_byte(token) else piece.replace("▁", " ").encode()
 
-        return [spell(self.tokenizer, token) for token in range(self.tokenizer.vocab_size())] if self.tokenizer else []
+def token_spellings(tokenizer: sentencepiece.SentencePieceProcessor) -> list[bytes]:
+    """Each token's bytes, for whatever looks inside tokens. They play no part in BPB's byte count."""
+
+    def spell(token: int) -> bytes:
+        piece = tokenizer.id_to_piece(token)
+        if tokenizer.is_control(token) or tokenizer.is_unknown(token):
+            return b""
+        return bytes.fromhex(piece[3:5]) if tokenizer.is_byte(token) else piece.replace("▁", " ").encode()
+
+    return [spell(token) for token in range(tokenizer.vocab_size())]
+
+
+def is_lossless(tokenizer: sentencepiece.SentencePieceProcessor) -> bool:
+    """The contest's tokenizers are not: they normalise Unicode, and collapse spaces and line breaks."""
+    probe = " a  \t\r\n\x01\u2122e\u0301 "
+    return tokenizer.decode(tokenizer.encode(probe)) == probe
 
 
 def find_shard_folder(data_path: Path) -> Path:
@@ -4452,25 +4464,42 @@ def read_manifest(path: Path) -> dict[str, Any]:
     try:
         manifest = json.loads(path.read_bytes())
         if "format" not in manifest:
-            return {}  # the hosts' manifests list no files
+            return {}  # the contest's own, which read_contest_manifest reads
         if manifest["format"] > MANIFEST_FORMAT:
             raise UserError(f"{path} was written by a newer release. Update train_gpt.py.")
         files = {name: {key: entry[key] for key in ("tokens", "sha256")} for name, entry in manifest["files"].items()}
-        return {"files": files, "tokenizer": {key: str(manifest["tokenizer"][key]) for key in ("file", "sha256")}}
+        tokenizer = {key: str(manifest["tokenizer"][key]) for key in ("file", "sha256")}
+        return {"files": files, "tokenizer": tokenizer, "val": dict(manifest.get("val", {}))}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged ({error!r}). Prepare or download the data again.") from None
+
+
+def read_contest_manifest(folder: Path) -> tuple[Path | None, int]:
+    """The tokenizer and the number of validation tokens, if the contest's own manifest lists this folder."""
+    folder = Path(os.path.abspath(folder))
+    root = folder.parent.parent if folder.parent.name == "datasets" else folder
+    for path in filter(Path.exists, (folder / "manifest.json", root / "manifest.json")):
+        with refusing(f"{path} is damaged", "Download it again"):
+            manifest = json.loads(path.read_bytes())
+            models = {entry["name"]: entry.get("model_path") for entry in manifest.get("tokenizers", [])}
+            for entry in manifest.get("datasets", []):
+                if entry["name"] == folder.name:
+                    model = models.get(entry.get("tokenizer_name"))
+                    return root / model if model else None, int(entry["stats"]["tokens_val"])
+    return None, 0
 
 
 def open_dataset(run: RunSettings) -> Dataset:
     folder = find_shard_folder(Path(run.data_path))
     manifest = read_manifest(folder / "manifest.json")
     listed = manifest.get("tokenizer", {})
+    named, hosted_val_tokens = (folder / listed["file"], 0) if manifest else read_contest_manifest(folder)
     if run.tokenizer_path:
         path = Path(run.tokenizer_path)
-    elif listed and (folder / listed["file"]).exists():
-        path = folder / listed["file"]
+    elif named and named.exists():
+        path = named
     else:
-        return Dataset(folder, manifest, None, listed.get("sha256"))
+        return Dataset(folder, manifest, None, listed.get("sha256"), hosted_val_tokens)
     model = path.read_bytes()
     if listed and sha256(model) != listed["sha256"]:
         raise UserError(f"{path} is not the tokenizer that made {folder}. Use that one, or prepare the data again.")
@@ -4479,7 +4508,7 @@ def open_dataset(run: RunSettings) -> Dataset:
         tokenizer.load_from_serialized_proto(model)
     except (RuntimeError, ValueError):
         raise UserError(f"{path} is not a SentencePiece model. Set TOKENIZER_PATH to the .model file.") from None
-    return Dataset(folder, manifest, tokenizer, sha256(model))
+    return Dataset(folder, manifest, tokenizer, sha256(model), hosted_val_tokens)
 
 
 def check_vocabulary(largest_id: int, vocab_size: int, folder: Path) -> None:
@@ -4498,10 +4527,11 @@ def load_validation(dataset: Dataset, vocab_size: int) -> Split:
     if tokens[0] != BOS:
         raise UserError(f"The validation shards in {dataset.folder} do not start with BOS ({BOS}). Prepare them again.")
     check_vocabulary(int(tokens.max()), vocab_size, dataset.folder)
+    whole = dataset.hosted_val_tokens in (0, len(tokens))
     if sidecars:
         if list(map(len, sidecars)) != list(map(len, shards)):
             raise UserError(f"The sidecars in {dataset.folder} do not match its validation shards. Prepare them again.")
-        return Split(tokens, np.concatenate(sidecars)[1:])
+        return Split(tokens, np.concatenate(sidecars)[1:], whole)
     if dataset.tokenizer is None:
         raise UserError(f"{dataset.folder} has no sidecars, so counting bytes needs the tokenizer. Set TOKENIZER_PATH.")
     if any("\ue001" in dataset.tokenizer.id_to_piece(i) for i in range(dataset.tokenizer.vocab_size())):
@@ -4509,79 +4539,224 @@ def load_validation(dataset: Dataset, vocab_size: int) -> Split:
     target_bytes = piece_bytes(dataset.tokenizer, tokens)
     if not dataset.manifest and tokens.max() < vocab_size // 2:  # BPE gives single letters the highest ids
         raise UserError(f"{dataset.folder} was made with a smaller tokenizer than this one. Correct TOKENIZER_PATH.")
-    return Split(tokens, target_bytes)
+    return Split(tokens, target_bytes, whole)
+
+
+def check_piece_bytes(dataset: Dataset, split: Split) -> None:
+    """The contest's count flatters a tokenizer that spells a space as the three bytes of U+2581, as #755's did."""
+    if dataset.tokenizer is None or any(dataset.folder.glob("fineweb_val_bytes_*.bin")):
+        return
+    head = split.head(0, BYTE_CHECK_TARGETS)
+    texts = dataset.tokenizer.decode([document.tolist() for document in np.split(head.tokens, head.starts[1:])])
+    decoded = sum(len(text.replace("▁", " ").encode()) for text in texts)
+    counted = int(head.target_bytes.sum(dtype=np.int64))
+    if counted > decoded:
+        raise UserError(
+            f"This tokenizer's pieces count {counted} bytes for {decoded} bytes of text in {dataset.folder}, so BPB "
+            "would be too low. Use a tokenizer with a piece for the space, U+2581."
+        )
+
+
+# ---- Validation text in the training shards --------------------------------------------------------------------------
+# Texts are compared by their letters: their bytes in lower case, without spaces, punctuation and case markers. So line
+# breaks and the way that a word is cut into tokens do not matter. A shingle (Broder, 1997) is SHINGLE_LETTERS letters
+# that begin and end where tokens do. A training document copies a validation document if the two have the same
+# letters, or share half the shingles of either, or a passage's worth. Boilerplate shingles are not counted.
+
+SHINGLE_LETTERS = 48  # about ten words
+PASSAGE_LETTERS = 256
+BOILERPLATE_DOCUMENTS = 3  # a shingle in so many validation documents is boilerplate
+NOT_LETTERS = re.compile(rb"[\s!-/:-@\[-`{-~]|\xee\x80[\x81-\x84]")
+UNSAMPLED_TOKENS = 1 << 24  # of a larger split, only the shingles with low keys are kept
+SCAN_BLOCK_TOKENS = 1 << 22
+# Crawls hold natural duplicates. More than this is a wrong split.
+MOST_LEAKED_DOCUMENTS = 0.05
+MOST_LEAKED_TEXT = 0.10
+
+# A run of letters has the hash: sum of letter * HASH_MULTIPLIER^(letters after it), modulo 2^64.
+SPELT_TOKEN = np.dtype([("hash", "u8"), ("power", "u8"), ("letters", "i8")])  # power = HASH_MULTIPLIER^letters
+SHINGLE_POWER = np.uint64(pow(int(HASH_MULTIPLIER), SHINGLE_LETTERS, 2**64))
+
+
+class Shingles(NamedTuple):
+    """In the order of the text. Each document also has one for all its letters, which begins at its BOS."""
+
+    keys: np.ndarray
+    firsts: np.ndarray  # the positions of its first token
+    lasts: np.ndarray
 
 
 @jit()
-def hash_documents(tokens: np.ndarray, carried: np.uint64) -> tuple[np.ndarray, int]:
-    """A hash of each run of tokens between BOS (0 if empty), the first going on from `carried`; the largest token."""
-    count = 1
-    largest = 0
-    for i in range(len(tokens)):
-        count += tokens[i] == BOS
-        largest = max(largest, tokens[i])
-    hashes = np.empty(count, np.uint64)
-    running = carried
-    done = 0
-    for i in range(len(tokens)):
-        if tokens[i] == BOS:
-            hashes[done] = running
-            running = np.uint64(0)
-            done += 1
-        else:
-            running = (running ^ np.uint64(tokens[i] + 1)) * HASH_MULTIPLIER
-    hashes[done] = running
-    return hashes, largest
-
-
-def hash_shard(shards: Sequence[np.ndarray], index: int) -> tuple[np.ndarray, int]:
-    """The hashes of the documents that start in this shard, and its largest token."""
-    hashes, largest = hash_documents(shards[index], np.uint64(0))
-    if len(hashes) > 1:  # the last document may go on in the next shards
-        piece = 1 << 16
-        later = (shard[at : at + piece] for shard in shards[index + 1 :] for at in range(0, len(shard), piece))
-        for tokens in later:
-            rest, _ = hash_documents(tokens, hashes[-1])
-            hashes[-1] = rest[0]
-            if len(rest) > 1:
+def hash_shingles(tokens: np.ndarray, spelt: np.ndarray, largest_key: np.uint64) -> tuple:
+    """The fields of Shingles. A shingle's hash is the difference of the running hashes at its two ends."""
+    keys = np.empty(len(tokens) + 2, np.uint64)
+    firsts = np.empty(len(keys), np.int32)
+    lasts = np.empty(len(keys), np.int32)
+    # What stood at recent ends of tokens, by their count of letters modulo 256:
+    earlier_letters = np.full(256, -1)
+    earlier_hashes = np.zeros(256, np.uint64)
+    earlier_positions = np.zeros(256, np.int32)
+    running = np.uint64(0)
+    letters = 256
+    document_start = -1
+    count = 0
+    for i in range(len(tokens) + 1):
+        if i == len(tokens) or tokens[i] == BOS:
+            keys[count] = extend_key(running, 1)
+            firsts[count] = document_start
+            lasts[count] = i - 1
+            count += document_start >= 0 and running != 0
+            if i == len(tokens):
                 break
-    return hashes[1:], largest
+            document_start = i
+            running = np.uint64(0)
+            letters += 256  # out of reach of the last document's ends
+        token = spelt[tokens[i]]
+        running = running * token["power"] + token["hash"]
+        letters += token["letters"]
+        earlier_letters[letters & 255] = letters
+        earlier_hashes[letters & 255] = running
+        earlier_positions[letters & 255] = i + 1
+        # Written at every token and kept by moving on, since a branch here would be mispredicted half the time.
+        back = (letters - SHINGLE_LETTERS) & 255
+        key = extend_key(running - earlier_hashes[back] * SHINGLE_POWER, 0)
+        keys[count] = key
+        firsts[count] = earlier_positions[back]
+        lasts[count] = i
+        count += (earlier_letters[back] == letters - SHINGLE_LETTERS) & (token["letters"] > 0) & (key <= largest_key)
+    return keys[:count], firsts[:count], lasts[:count]
 
 
-class ShardScan(NamedTuple):
-    leaked: np.ndarray  # for each validation document that holds text, whether it is in the shards
-    documents: int
+class ValidationIndex:
+    """The shingles of a validation split, by key."""
+
+    def __init__(self, tokens: np.ndarray, spellings: Sequence[bytes]) -> None:
+        self.spelt = np.zeros(1 << 16, SPELT_TOKEN)
+        for token, spelling in enumerate(spellings):
+            letters = NOT_LETTERS.sub(b"", spelling).lower()
+            powers = [pow(int(HASH_MULTIPLIER), n, 2**64) for n in range(len(letters), -1, -1)]
+            hashed = sum((letter + 1) * power for letter, power in zip(letters, powers[1:], strict=True))
+            self.spelt[token] = (hashed % 2**64, powers[0], len(letters))
+        self.largest_key = np.uint64((2**64 - 1) // math.ceil(len(tokens) / UNSAMPLED_TOKENS))
+        self.shingles = shingles = self.shingles_of(tokens)
+        starts = np.flatnonzero(tokens == BOS)
+        documents = np.searchsorted(starts, shingles.lasts, "right") - 1
+        self.shingles_by_document = np.bincount(documents, minlength=len(starts))
+        all_letters = self.spelt["letters"].astype(np.uint16)[tokens].sum(dtype=np.int64)
+        self.passage_shingles = (PASSAGE_LETTERS - SHINGLE_LETTERS) * len(documents) / max(1, all_letters)
+
+        # An entry for each different key. Its owner is the first document that holds it.
+        self.keys, first_rows, self.entries = np.unique(shingles.keys, return_index=True, return_inverse=True)
+        self.owners = documents[first_rows]
+        self.is_document = tokens[shingles.firsts[first_rows]] == BOS
+        holders = np.bincount(np.unique(self.entries * len(starts) + documents) // len(starts))
+        sought = self.keys[(holders < BOILERPLATE_DOCUMENTS) | self.is_document]
+        # By a key's low bits: whether it may be sought. It spares 31 of 32 other keys the binary search.
+        self.filter = np.zeros(32 << len(sought).bit_length(), bool)
+        self.filter[self.low_bits(sought)] = True
+        self.is_sought = np.isin(self.keys, sought, assume_unique=True)
+
+    def shingles_of(self, tokens: np.ndarray) -> Shingles:
+        return Shingles(*hash_shingles(tokens, self.spelt, self.largest_key))
+
+    def low_bits(self, keys: np.ndarray) -> np.ndarray:
+        return keys.view(np.int64) & (len(self.filter) - 1)
+
+    def copies_in(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each shingle that some document of `tokens` copies: that document's number, from 1, and its entry."""
+        shingles = self.shingles_of(tokens)
+        rows = np.flatnonzero(self.filter[self.low_bits(shingles.keys)])
+        entries = np.searchsorted(self.keys, shingles.keys[rows]).clip(max=len(self.keys) - 1)
+        found = (self.keys[entries] == shingles.keys[rows]) & self.is_sought[entries]
+        entries = entries[found]
+
+        starts = np.flatnonzero(tokens == BOS).astype(np.int32)
+        sources = np.searchsorted(starts, shingles.lasts[rows[found]], "right")  # 0 before the first BOS
+        source_shingles = np.diff(np.searchsorted(shingles.lasts, starts), prepend=0, append=len(shingles.keys))
+        owners = self.owners[entries]
+        _, pairs, shared = np.unique(
+            sources * len(self.shingles_by_document) + owners, return_inverse=True, return_counts=True
+        )
+        half_of_either = np.minimum(source_shingles[sources], self.shingles_by_document[owners]) / 2
+        copied = (shared[pairs] >= np.minimum(half_of_either, self.passage_shingles)) | self.is_document[entries]
+        return sources[copied], entries[copied]
+
+    def covered_tokens(self, entries: np.ndarray, count: int) -> np.ndarray:
+        """For each of the split's `count` tokens, whether it lies in a shingle of these entries."""
+        chosen = np.isin(self.entries, entries)
+        edges = np.zeros(count + 1, np.int16)
+        np.add.at(edges, self.shingles.firsts[chosen], 1)
+        np.add.at(edges, self.shingles.lasts[chosen] + 1, -1)
+        return edges.cumsum(dtype=np.int16)[:-1] > 0
+
+
+class BlockScan(NamedTuple):
+    """Of SCAN_BLOCK_TOKENS training tokens. A document that two blocks share counts as two."""
+
+    sha256: str
+    copied_entries: np.ndarray
+    has_documents: bool
     largest_token: int
 
 
-def scan_shards(shards: Sequence[np.ndarray], indices: Iterable[int], split: Split) -> ShardScan:
-    validation, _ = hash_documents(split.tokens, np.uint64(0))
-    validation = np.sort(validation[validation != 0])
-    leaked = np.zeros(len(validation), bool)
-    documents = 0
-    largest_token = 0
-    for index in indices:
-        hashes, largest = hash_shard(shards, index)
-        leaked |= np.isin(validation, hashes)
-        documents += len(hashes)
-        largest_token = max(largest_token, largest)
-    return ShardScan(leaked, documents, largest_token)
+def block_starts(shards: Sequence[np.ndarray]) -> range:
+    return range(0, sum(map(len, shards)), SCAN_BLOCK_TOKENS)
 
 
-def check_training_shards(dataset: Dataset, split: Split, vocab_size: int, runtime: Runtime) -> int:
-    """Refuse shards that do not fit the model or that hold the validation split. Return the documents found in both."""
+def read_block(shards: Sequence[np.ndarray], start: int) -> np.ndarray:
+    return read_wrapping(shards, start, min(SCAN_BLOCK_TOKENS, sum(map(len, shards)) - start))
+
+
+def scan_block(tokens: np.ndarray, index: ValidationIndex) -> BlockScan:
+    _, entries = index.copies_in(tokens)
+    return BlockScan(sha256(tokens), np.unique(entries), BOS in tokens, int(tokens.max()))
+
+
+def training_sha256(block_hashes: Iterable[str]) -> str:
+    """Names the training tokens, however they are cut into shards."""
+    return sha256("".join(block_hashes).encode())
+
+
+class TrainingData(NamedTuple):
+    """Which training tokens these are, and how much of one validation split they hold."""
+
+    train_sha256: str
+    leaked_documents: int  # of which half the bytes or more are copied
+    leaked_share: float  # of the validation bytes
+
+    @staticmethod
+    def total(scans: Sequence[BlockScan], index: ValidationIndex, split: Split) -> TrainingData:
+        entries = np.concatenate([scan.copied_entries for scan in scans])
+        leaked_bytes = split.target_bytes * index.covered_tokens(entries, len(split.tokens))[1:]
+        leaked = np.add.reduceat(leaked_bytes, split.starts, dtype=np.int64)
+        sizes = np.add.reduceat(split.target_bytes, split.starts, dtype=np.int64)
+        documents = int((2 * leaked >= sizes.clip(1)).sum())
+        return TrainingData(
+            training_sha256(scan.sha256 for scan in scans), documents, float(leaked.sum() / sizes.sum())
+        )
+
+    def is_wrong_split(self, documents: int) -> bool:
+        return self.leaked_documents > MOST_LEAKED_DOCUMENTS * documents or self.leaked_share > MOST_LEAKED_TEXT
+
+
+def check_training_shards(dataset: Dataset, split: Split, vocab_size: int, runtime: Runtime) -> TrainingData:
+    """Refuse shards that do not fit the model, or that hold the validation split."""
     with agreed():
         shards = dataset.shards("train")
-    scans = gather(scan_shards(shards, range(runtime.rank, len(shards), runtime.world), split))
-    if not any(scan.documents for scan in scans):
+    index = ValidationIndex(split.tokens, dataset.spellings())
+    starts = block_starts(shards)
+    own = {start: scan_block(read_block(shards, start), index) for start in starts[runtime.rank :: runtime.world]}
+    by_start = {start: scan for of_rank in gather(own) for start, scan in of_rank.items()}
+    scans = [by_start[start] for start in starts]
+    if not any(scan.has_documents for scan in scans):
         raise UserError(f"{dataset.folder} holds no training documents that start with BOS ({BOS}). Prepare it again.")
     check_vocabulary(max(scan.largest_token for scan in scans), vocab_size, dataset.folder)
-    leaked = np.any([scan.leaked for scan in scans], axis=0)
-    found = int(leaked.sum())
-    if found > WRONG_SPLIT_SHARE * leaked.size:
+    found = TrainingData.total(scans, index, split)
+    if found.is_wrong_split(len(split.starts)):
         raise UserError(
-            f"{found} of {leaked.size} validation documents are also in the training shards of {dataset.folder}, "
-            "so any score would be a phantom. Prepare the data again with prepare_caseops_data.py."
+            f"{found.leaked_documents} of {len(split.starts)} validation documents are also in the training shards of "
+            f"{dataset.folder}, and {found.leaked_share:.1%} of the validation text, so any score would be a phantom. "
+            "Prepare the data again with prepare_caseops_data.py."
         )
     return found
 
@@ -4831,9 +5006,8 @@ def warm_up_evaluator(evaluator: Evaluator) -> None:
         evaluator.make_scorers(64).score(Span(tokens[:-1], tokens[1:, None]), uniform)
     if failure := evaluator.compiler.warm_up(evaluator):
         runtime.log(f"ttt_compile:unavailable ({failure})")
-        evaluator.compiler = TTTCompiler(
-            enabled=False
-        )  # the training is paid for, and a slow score is better than none
+        # The training is paid for, and a slow score is better than none.
+        evaluator.compiler = TTTCompiler(enabled=False)
 
 
 # ---- Attention -------------------------------------------------------------------------------------------------------
@@ -5314,8 +5488,10 @@ class TrainingOrigin:
     seed: int
     train_seconds: float
     hardware: str
+    train_sha256: str
     validation_sha256: str  # of the whole split that the training shards were searched for
     leaked_documents: int
+    leaked_share: float
     log: str  # up to the checkpoint
 
 
@@ -5422,8 +5598,9 @@ class RunPlan:
     artifact: bytes | None  # given by EVAL_ARTIFACT
     origin: Origin  # of that file, and then of those that this run makes
     validation_sha256: str  # of the whole split
-    leaked_documents: int | None  # None if no training has searched its shards for this split
+    training_data: TrainingData | None  # None if no training has searched its shards for this split
     hardware: str  # of every start, if the run is resumed
+    make_evaluator: Callable[..., Evaluator] = Evaluator  # an audit gives one whose distributions it knows
 
 
 def settle_settings(requested: dict[str, Any], metadata: ModelMetadata | None, dataset: Dataset) -> Settings:
@@ -5450,10 +5627,9 @@ def name_run(settings: Settings) -> Settings:
     return dataclasses.replace(settings, run=named)
 
 
-def run_identity(settings: Settings, dataset: Dataset, script: CountedScript, validation: str, trains: bool) -> str:
+def run_identity(settings: Settings, script: CountedScript, *data: object) -> str:
     """What an earlier start must share with this one to be the same run: the code, the training and the data."""
-    shards = [(len(shard), sha256(shard[:32768])) for shard in dataset.shards("train")] if trains else None
-    parts = [script.core_sha256, settings.run.seed, settings.variables("model", "train"), shards, validation]
+    parts = [script.core_sha256, settings.run.seed, settings.variables("model", "train"), *data]
     return sha256(json.dumps(parts).encode())
 
 
@@ -5490,16 +5666,17 @@ def inspect_run(environ: Mapping[str, str], device: torch.device) -> RunPlan:
         split = whole.head(settings.run.val_docs, settings.run.val_tokens)
         if not split.target_bytes.any():
             raise UserError("The validation documents to be scored hold no text. Raise VAL_DOCS, or use other data.")
+        check_piece_bytes(dataset, whole)
         validation_sha256 = sha256(whole.tokens)
-        identity = run_identity(settings, dataset, script, validation_sha256, trains=not metadata)
-    check_nodes_agree(settings, runtime, identity)
+        shard_heads = [] if metadata else [(len(shard), sha256(shard[:32768])) for shard in dataset.shards("train")]
+    check_nodes_agree(settings, runtime, run_identity(settings, script, validation_sha256, shard_heads))
 
-    leaked = None
+    training_data = None
     training = source.origin.training
     if not metadata:
-        leaked = check_training_shards(dataset, whole, settings.model.vocab_size, runtime)
+        training_data = check_training_shards(dataset, whole, settings.model.vocab_size, runtime)
     elif training and training.validation_sha256 == validation_sha256:
-        leaked = training.leaked_documents
+        training_data = TrainingData(training.train_sha256, training.leaked_documents, training.leaked_share)
     return RunPlan(
         settings=settings,
         runtime=runtime,
@@ -5507,13 +5684,13 @@ def inspect_run(environ: Mapping[str, str], device: torch.device) -> RunPlan:
         split=split,
         script=script,
         folder=Path(settings.run.artifact_dir),
-        identity=identity,
+        identity=run_identity(settings, script, validation_sha256, training_data),
         metadata=metadata,
         checkpoint=source.checkpoint,
         artifact=source.artifact,
         origin=source.origin,
         validation_sha256=validation_sha256,
-        leaked_documents=leaked,
+        training_data=training_data,
         hardware=gather(f"{runtime.world} x {runtime.hardware}")[0],
     )
 
@@ -5771,6 +5948,7 @@ def load_progress(trainer: Trainer) -> float:
 
 def save_checkpoint(plan: RunPlan, checkpoint: Checkpoint) -> None:
     """On rank 0. Its origin goes first, so that no checkpoint is left without one."""
+    assert plan.training_data
     content = encode_checkpoint(checkpoint)
     plan.origin.training = TrainingOrigin(
         checkpoint_sha256=sha256(content),
@@ -5779,8 +5957,8 @@ def save_checkpoint(plan: RunPlan, checkpoint: Checkpoint) -> None:
         train_seconds=checkpoint.train_seconds,
         hardware=plan.hardware,
         validation_sha256=plan.validation_sha256,
-        leaked_documents=plan.leaked_documents or 0,
         log=read_log(plan),
+        **plan.training_data._asdict(),
     )
     plan.origin.write(plan.folder)
     write_whole(plan.folder / "checkpoint.pt", content)
@@ -5809,16 +5987,40 @@ def save_submission(plan: RunPlan, artifact: bytes, prequant_bpb: float | None) 
 
 def describe_data(plan: RunPlan) -> dict[str, Any]:
     split = plan.split
+    training_data = plan.training_data._asdict() if plan.training_data else dict.fromkeys(TrainingData._fields)
+    if plan.origin.training:  # known even if its shards were searched for another split
+        training_data["train_sha256"] = plan.origin.training.train_sha256
     return {
         "full_validation": split.whole,
         "scored_documents": len(split.starts),
         "scored_tokens": len(split.target_bytes),
         "scored_bytes": int(split.target_bytes.sum(dtype=np.int64)),
-        "leaked_documents": plan.leaked_documents,
+        **training_data,
         "doc_order_hash": sha256(np.arange(len(split.starts), dtype="<i8")),
         "data_sha256": sha256(split.tokens),
-        "tokenizer_sha256": plan.dataset.tokenizer_sha256,
+        **describe_tokenizer(plan.dataset),
     }
+
+
+def describe_tokenizer(dataset: Dataset) -> dict[str, Any]:
+    prepared = dataset.manifest.get("val", {})  # only a preparation has seen the original text
+    return {
+        "tokenizer_sha256": dataset.tokenizer_sha256,
+        "tokenizer_lossy": not is_lossless(dataset.tokenizer) if dataset.tokenizer else None,
+        "altered_documents": prepared.get("not_round_tripping"),
+        "text_sha256": prepared.get("text_sha256"),
+    }
+
+
+def lossy_note(data: Mapping[str, Any]) -> str:
+    """From describe_tokenizer, or a result. Empty unless the tokenizer is known to be lossy."""
+    altered = data.get("altered_documents")
+    if not (data.get("tokenizer_lossy") or altered):
+        return ""
+    if altered == 0:
+        return "The tokenizer is lossy, but this validation text comes back unchanged from its tokens."
+    extent = f" It altered {altered:,} validation documents." if altered else ""
+    return f"The tokenizer is lossy: the score is for the normalised text, and not for the original.{extent}"
 
 
 def describe_software(runtime: Runtime) -> dict[str, str]:
@@ -5929,7 +6131,14 @@ def execute_run(plan: RunPlan) -> dict[str, Any]:
     runtime.log(key_value_line(heading | {"data": plan.dataset.folder}))
     choose_kernels(settings, runtime)
     runtime.log(key_value_line({**describe_software(runtime), "score_dtype": runtime.score_dtype}))
-    runtime.log(key_value_line(describe_data(plan)))
+    data = describe_data(plan)
+    runtime.log(key_value_line(data))
+    if note := lossy_note(data):
+        runtime.log(f"note: {note}")
+    if plan.dataset.hosted_val_tokens and not (plan.split.whole or settings.run.val_docs or settings.run.val_tokens):
+        runtime.log(
+            f"note: The manifest gives {plan.dataset.hosted_val_tokens} validation tokens, so this is a subset."
+        )
     runtime.log(key_value_line(settings.variables()))
     if not plan.artifact:
         check_export(settings, plan.checkpoint, cap - len(plan.script.packed))

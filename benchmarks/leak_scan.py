@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import sentencepiece
 import torch
 from common import long_stream, report, text_parser
 
@@ -19,12 +20,13 @@ def main() -> None:
     size, val_size = int(args.gigabytes * 5e8), int(args.gigabytes * 48e6)
     stream = long_stream(args.train, args.sp, size + val_size)
     val = stream[size + np.argmax(stream[size:] == tg.BOS) :]
+    tokenizer = sentencepiece.SentencePieceProcessor(model_file=str(args.sp))
     stream[size - val_size // 8 : size] = val[: val_size // 8]
     runtime, split = tg.Runtime(tg.RunSettings(), torch.device("cpu")), tg.Split(val, np.ones(len(val) - 1, np.uint16))
     with tempfile.TemporaryDirectory() as scratch:
         writer = ShardWriter(Path(scratch), "train", size // 5)
         writer.write(stream[:size])
-        dataset, seconds = tg.Dataset(Path(scratch), {}, None, None), []
+        dataset, seconds = tg.Dataset(Path(scratch), {}, tokenizer, None), []
         for _ in range(2):  # the first pays for compiling
             started, verdict = time.perf_counter(), "no leak found"
             try:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from common import peak_gigabytes, read_texts, report, start_script, text_parser
 
+from golf.preparing.dataset import read_values
 from golf.preparing.documents import list_files, read_documents
 from golf.preparing.encoding import write_training, write_validation
 from golf.preparing.tokenizer import Tokenizer
@@ -25,11 +26,15 @@ def timed(work: Callable[[], object]) -> float:
 
 def one_core_figures(paths: list[Path], tokenizer: Tokenizer, scratch: Path) -> dict[str, float]:
     """Ours runs from the input files to the shards. SentencePiece is handed the transformed text, in memory."""
+    from golf.preparing.copies import CopyFinder  # only now, since it makes this process large
+
     texts, files = read_texts(paths), list_files(paths)
     transformed, rounds = list(map(tokenizer.transform, texts)), []
+    write_validation(scratch, texts[:100], tokenizer, 1, SHARD_TOKENS)
+    keep = CopyFinder.of_tokens(read_values(scratch, "val"), tokenizer).are_original
     for _ in range(3):
         alone = timed(lambda: sum(len(tokenizer.processor.encode(text)) for text in transformed))
-        training = timed(lambda: write_training(scratch, read_documents(files), tokenizer, 1, SHARD_TOKENS, set()))
+        training = timed(lambda: write_training(scratch, read_documents(files), tokenizer, 1, SHARD_TOKENS, keep))
         sidecars = timed(lambda: write_validation(scratch, read_documents(files), tokenizer, 1, SHARD_TOKENS))
         rounds.append((sum(len(text.encode()) for text in texts) / 1e6 / alone, alone / training, alone / sidecars))
     names = ("sentencepiece_mb_per_second", "training_speed_share", "sidecar_speed_share")

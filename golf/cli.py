@@ -12,13 +12,14 @@ COMMANDS = {
     "prove": "Compress validation text with a run, and decode it in another process",
     "decode": "Decode a file that golf prove wrote",
     "audit": "Probe the code that scored a run for the faults behind phantom scores",
+    "audit-scorer": "Probe a scorer of your own for leaks, as a black box",
     "record": "Write the contest's folder for a set of runs",
     "plot": "Draw loss curves, the BPB by stage, and where the bytes go",
 }
 # A command is the module of its name in its package, or else in golf itself.
 PACKAGES = {
     **dict.fromkeys(("preflight", "sweep"), "golf.running"),
-    **dict.fromkeys(("prove", "decode", "audit"), "golf.proving"),
+    **dict.fromkeys(("prove", "decode", "audit", "audit-scorer"), "golf.proving"),
     **dict.fromkeys(("compare", "record", "plot"), "golf.reporting"),
 }
 EXTRA_MODULES = ("matplotlib", "scipy")
@@ -26,7 +27,7 @@ EXTRA_MODULES = ("matplotlib", "scipy")
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    listing = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
+    listing = "\n".join(f"  {name:<14}{summary}" for name, summary in COMMANDS.items())
     chooser = argparse.ArgumentParser(
         prog="golf",
         usage="golf COMMAND [-h] ...",
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from train_gpt import RunError  # only now, since importing torch takes seconds
 
     try:
-        command = importlib.import_module(f"{PACKAGES.get(name, 'golf')}.{name}")
+        command = importlib.import_module(f"{PACKAGES.get(name, 'golf')}.{name.replace('-', '_')}")
         parser = argparse.ArgumentParser(prog=f"golf {name}", description=command.__doc__)
         command.add_arguments(parser)
         return command.run(parser.parse_intermixed_args(words[1:]))

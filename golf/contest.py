@@ -12,16 +12,23 @@ VALIDATION_DOCUMENTS, VALIDATION_BYTES = 50_000, 151_074_499
 BYTES_TOLERANCE = 0.001  # tokenizers differ a little in what they count, and the known figure leaves out a tail
 
 
+def scored_the_contests_split(run: Run) -> bool:
+    close = math.isclose(run.result["scored_bytes"], VALIDATION_BYTES, rel_tol=BYTES_TOLERANCE)
+    return close and run.result["scored_documents"] == VALIDATION_DOCUMENTS
+
+
 def other_conditions(run: Run) -> list[str]:
-    """Where the run was not made on the contest's hardware or data."""
+    """Where the run was not made on the contest's hardware or data, or its audit does not vouch for its score."""
     result, found = run.result, []
     trained_on = run.origin("training").get("hardware", result["hardware"])
     for hardware, verb in {trained_on: "was trained", result["hardware"]: "ran"}.items():
         if not all(re.match(r"8 x .*\bH100\b", start) for start in hardware.split(", then ")):
             found.append(f"{verb} on {hardware}, not on 8 x H100")
-    documents, size = result["scored_documents"], result["scored_bytes"]
-    if documents != VALIDATION_DOCUMENTS or not math.isclose(size, VALIDATION_BYTES, rel_tol=BYTES_TOLERANCE):
-        found.append(f"scored {documents:,} documents of {size:,} bytes, which are not the contest's validation split")
+    if not scored_the_contests_split(run):
+        scored = "scored {scored_documents:,} documents of {scored_bytes:,} bytes".format(**result)
+        found.append(f"{scored}, which are not the contest's validation split")
+    if (audit := run.audit()) and audit["format"] == 1:
+        found.append("has an earlier release's audit, which is not tied to its score")
     return found
 
 
@@ -54,6 +61,6 @@ def origin_faults(run: Run) -> list[str]:
 def audit_faults(run: Run) -> list[str]:
     audit = run.audit()
     if audit is None:
-        return ["has not been through golf audit with this artifact and code"]
+        return ["has not been through golf audit with this result, artifact and code"]
     failed = [str(probe["name"]) for probe in audit["probes"] if not probe["passed"]]
     return [f"failed its audit ({', '.join(failed) or 'overall'})"] if failed or not audit["passed"] else []

@@ -16,7 +16,7 @@ import numpy as np
 
 import train_gpt as tg
 
-AUDIT_FORMAT = 1
+AUDIT_FORMAT = 2
 NUMBER, NUMBER_OR_NULL = (int, float), (int, float, type(None))
 RESULT_TYPES: dict[str, Any] = {
     **dict.fromkeys(("val_bpb", "val_loss", "quantized_bpb", "eval_seconds"), NUMBER),
@@ -27,6 +27,13 @@ RESULT_TYPES: dict[str, Any] = {
     **dict.fromkeys(("full_validation", "within_limits"), bool),
     **dict.fromkeys(("scorers", "settings", "software"), dict),
     "tokenizer_sha256": (str, type(None)),
+}
+# Results of earlier releases lack these, and any may be null.
+LATER_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("train_sha256", "text_sha256"), str),
+    "leaked_share": NUMBER,
+    "tokenizer_lossy": bool,
+    "altered_documents": int,
 }
 ORIGIN_TYPES: dict[str, dict[str, type]] = {
     "training": {"core_sha256": str, "seed": int, "hardware": str},
@@ -73,6 +80,7 @@ def wrong_fields(result: dict[str, Any]) -> list[str]:
         ),
         "SEED": is_a(result["settings"].get("SEED"), int),
         "software": all(is_a(result["software"].get(name), str) for name in ("python", "torch", "attention")),
+        **{name: result.get(name) is None or is_a(result[name], kind) for name, kind in LATER_TYPES.items()},
         **{name: result[name] > 0 for name in ("scored_tokens", "scored_bytes")},
     }
     return [name for name, right in holds.items() if not right]
@@ -124,6 +132,36 @@ class Run:
         """By scorer, leaving out one that stopped before the others, as under PPM_SUBSET_TOKENS."""
         tokens, totals = self.result["scored_tokens"], self.result["scorers"]
         return {name: total["bpb"] for name, total in totals.items() if total.get("tokens", tokens) == tokens}
+
+    @property
+    def result_sha256(self) -> str:
+        """Of its content, however the file is laid out."""
+        return tg.sha256(json.dumps(self.result, sort_keys=True).encode())
+
+    def contradictions(self) -> list[str]:
+        """The figures that do not follow from the nats and the counts beside them."""
+        result = self.result
+        nats = {name: total["nats"] for name, total in result["scorers"].items()}
+        per_nat = 1 / math.log(2) / result["scored_bytes"]
+        pairs = {
+            "val_bpb": (result["val_bpb"], nats[result["scorer"]] * per_nat),
+            "val_loss": (result["val_loss"], nats[result["scorer"]] / result["scored_tokens"]),
+            **{f"the bpb of {name}": (bpb, nats[name] * per_nat) for name, bpb in self.bpbs.items()},
+        }
+        return [name for name, pair in pairs.items() if not math.isclose(*pair)]
+
+    def missing_links(self) -> list[str]:
+        """What a reader cannot check, since an earlier release or a file of unknown origin did not record it."""
+        links = {
+            "does not name its training data": self.result.get("train_sha256"),
+            "does not say whether its tokenizer is lossy": self.result.get("tokenizer_lossy"),
+        }
+        return [link for link, value in links.items() if value is None]
+
+    def caveats(self) -> list[str]:
+        """Sentences for whoever reads its score."""
+        notes = [tg.lossy_note(self.result), *(f"The result {link}." for link in self.missing_links())]
+        return list(filter(None, notes))
 
     def origin(self, stage: str) -> dict[str, Any]:
         """How the "training" or the "export" was done, by this run or by one it started from. Empty if unknown."""
@@ -197,7 +235,7 @@ class Run:
         return nats, sizes
 
     def audit(self) -> dict[str, Any] | None:
-        """What `golf audit` found, or None if it has not seen this artifact and this code."""
+        """What `golf audit` found, or None if it has not seen this result. Format 1 names only the two files."""
         path = self.folder / "audit.json"
         if not path.exists():
             return None
@@ -206,9 +244,9 @@ class Run:
         named = isinstance(probes, list) and all(is_a(probe, dict) and "name" in probe for probe in probes)
         if not (named and probes and all(is_a(part.get("passed"), bool) for part in (audit, *probes))):
             raise tg.UserError(f"{path} is damaged. Run `golf audit` again.")
-        return (
-            audit if all(audit.get(name) == self.result[name] for name in ("artifact_sha256", "code_sha256")) else None
-        )
+        same_files = all(audit.get(name) == self.result[name] for name in ("artifact_sha256", "code_sha256"))
+        same_result = audit["format"] == 1 or audit.get("result_sha256") == self.result_sha256
+        return audit if same_files and same_result else None
 
 
 def find_runs(paths: Sequence[str | Path]) -> list[Run]:
@@ -230,11 +268,12 @@ def require_repeats(runs: Sequence[Run]) -> None:
     shared = {
         "code": ["code_sha256"],
         "data": ["data_sha256", "tokenizer_sha256", "scored_bytes"],
+        "training data": ["train_sha256"],
         "headline scorers": ["scorer"],
     }
     first, seeds = runs[0], {runs[0].seed: runs[0]}
     for run in runs[1:]:
-        mixed = [what for what, names in shared.items() if any(run.result[n] != first.result[n] for n in names)]
+        mixed = [what for what, names in shared.items() if any(run.result.get(n) != first.result.get(n) for n in names)]
         names = [name for name in first.recipe | run.recipe if first.recipe.get(name) != run.recipe.get(name)]
         mixed += [f"settings ({', '.join(names)})"] * bool(names)
         if mixed:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,11 @@ SPACE_MARK_ALIAS = "_"  # after ESC
 FROM_FIRST_CAPITAL = re.compile("([A-Z](?:((?<=[a-z].))|)[A-Za-z]*)")
 ESCAPED = re.compile(f"{ESC}(?:{SPACE_MARK_ALIAS}|...)".encode())  # a marker has three bytes
 OPERATION = re.compile(f"{ESC}(.)|[{TITLE}{CAPNEXT}]([a-z])|{ALLCAPS}([a-z]+)")
+
+
+def has_markers(tokenizer: Any) -> bool:
+    """Whether a SentencePiece model is meant for CaseOps."""
+    return not any(tokenizer.is_unknown(tokenizer.piece_to_id(marker)) for marker in MARKERS)
 
 
 @functools.lru_cache(1 << 16)

@@ -34,6 +34,13 @@ def shard_tokens(path: Path) -> int | None:
         return tokens if tokens >= 0 and not odd and file.read(12) == shard_header(tokens)[:12] else None
 
 
+def read_values(folder: Path, kind: str) -> np.ndarray:
+    """Of all the "val" or "val_bytes" shards, unchecked."""
+    paths = sorted(path for path in folder.iterdir() if re.fullmatch(rf"fineweb_{kind}_\d+\.bin", path.name))
+    shards = [np.fromfile(path, "<u2", offset=SHARD_HEADER_BYTES) for path in paths]
+    return np.concatenate(shards) if shards else np.zeros(0, "<u2")
+
+
 def file_sha256(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:

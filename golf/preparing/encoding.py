@@ -3,13 +3,17 @@
 import collections
 import contextlib
 import hashlib
+import itertools
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from golf.preparing import DataError
 from golf.preparing.dataset import ShardWriter
@@ -17,10 +21,6 @@ from golf.preparing.tokenizer import Encoded, Tokenizer
 
 BATCH_CHARACTERS = 250_000
 worker_tokenizer: Tokenizer  # set in each worker process
-
-
-def fingerprint(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()
 
 
 def start_worker(model: bytes) -> None:
@@ -52,35 +52,35 @@ def batched(texts: Iterable[str]) -> Iterator[list[str]]:
     yield batch
 
 
-def encode_all(texts: Iterable[str], tokenizer: Tokenizer, validation: bool, workers: int) -> Iterator[Encoded]:
-    """In the order of the texts, reading only a few batches ahead."""
+def encode_all(texts: Iterable[str], tokenizer: Tokenizer, validation: bool, workers: int) -> Iterator[list[Encoded]]:
+    """Batches in the order of the texts, reading only a few ahead."""
     if workers == 1:
         for batch in batched(texts):
-            yield from encode_batch(batch, validation, tokenizer)
+            yield encode_batch(batch, validation, tokenizer)
         return
     pending: collections.deque[Future[list[Encoded]]] = collections.deque()
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), start_worker, (tokenizer.model,)) as pool:
         for batch in batched(texts):
             pending.append(pool.submit(encode_batch, batch, validation))
             if len(pending) > 2 * workers:
-                yield from pending.popleft().result()
+                yield pending.popleft().result()
         for future in pending:
-            yield from future.result()
+            yield future.result()
 
 
 def write_validation(
     folder: Path, texts: Iterable[str], tokenizer: Tokenizer, workers: int, shard_size: int
-) -> tuple[dict[str, int], set[bytes]]:
-    """Write the shards and their sidecars. Return the counts, and a fingerprint of each document's tokens."""
+) -> dict[str, Any]:
+    """Write the shards and their sidecars. Return their counts, and the hash of the text that they decode to."""
     counts = dict.fromkeys(("documents", "tokens", "not_round_tripping", *["bytes"] * tokenizer.uses_caseops), 0)
-    fingerprints = set()
+    text_digest = hashlib.sha256()
     with (
         contextlib.closing(ShardWriter(folder, "val", shard_size)) as shards,
         contextlib.closing(ShardWriter(folder, "val_bytes", shard_size)) as sidecars,
     ):
-        for document in encode_all(texts, tokenizer, True, workers):
+        for document in itertools.chain.from_iterable(encode_all(texts, tokenizer, True, workers)):
             shards.write(document.tokens)
-            fingerprints.add(fingerprint(document.tokens.tobytes()))
+            text_digest.update(document.text_sha256)
             counts["documents"] += 1
             counts["not_round_tripping"] += not document.round_trips
             if document.sizes is not None:
@@ -88,21 +88,27 @@ def write_validation(
                 counts["bytes"] += int(document.sizes.sum())
     if shards.written == counts["documents"]:
         raise DataError("The validation documents hold no text. Check --val or --val-docs.")
-    return counts | {"tokens": shards.written}, fingerprints
+    return counts | {"tokens": shards.written, "text_sha256": text_digest.hexdigest()}
 
 
 def write_training(
-    folder: Path, texts: Iterable[str], tokenizer: Tokenizer, workers: int, shard_size: int, validation: set[bytes]
+    folder: Path,
+    texts: Iterable[str],
+    tokenizer: Tokenizer,
+    workers: int,
+    shard_size: int,
+    are_original: Callable[[Sequence[np.ndarray]], list[bool]],
 ) -> dict[str, int]:
-    """Write the shards, without the validation documents. Comparing tokens also finds those that normalise alike."""
+    """Write the shards, without the documents that copy validation text."""
     kept = dropped = 0
     with contextlib.closing(ShardWriter(folder, "train", shard_size)) as shards:
-        for document in encode_all(texts, tokenizer, False, workers):
-            if fingerprint(document.tokens.tobytes()) in validation:
-                dropped += 1
-            else:
-                shards.write(document.tokens)
-                kept += 1
+        for batch in encode_all(texts, tokenizer, False, workers):
+            documents = [document.tokens for document in batch]
+            originals = list(itertools.compress(documents, are_original(documents)))
+            for tokens in originals:
+                shards.write(tokens)
+            kept += len(originals)
+            dropped += len(documents) - len(originals)
     if shards.written == kept:
-        raise DataError(f"No training text is left ({dropped} documents equal validation documents). Add documents.")
+        raise DataError(f"No training text is left ({dropped} documents copy validation text). Add documents.")
     return {"documents": kept, "tokens": shards.written, "dropped_as_validation": dropped}

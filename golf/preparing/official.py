@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from golf.preparing.dataset import SHARD_HEADER_BYTES, file_sha256
+from golf.preparing.dataset import file_sha256, read_values
 from golf.preparing.tokenizer import BOS
 
 CUT_TARGETS = 47_851_520  # most entries cut the CaseOps split to this multiple of their context, and report its bytes
@@ -26,12 +26,6 @@ KNOWN: dict[str, dict[str, int | str]] = {
         f"sha256_of_first_{HEAD_TOKENS}_tokens": "3fad60f7e717550f18ba7aa3a9f1d0cb14ded3e3823714488ecb1e2a7f6630df",
     },
 }
-
-
-def read_values(folder: Path, kind: str) -> np.ndarray:
-    paths = sorted(folder.glob(f"fineweb_{kind}_[0-9]*.bin"))
-    shards = [np.fromfile(path, "<u2", offset=SHARD_HEADER_BYTES) for path in paths]
-    return np.concatenate(shards) if shards else np.zeros(0, "<u2")
 
 
 def measure_tokenizer(path: Path) -> dict[str, int | str]:

@@ -1,5 +1,6 @@
 """Train SentencePiece models, and turn text into tokens and the bytes that each stands for."""
 
+import hashlib
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -63,6 +64,7 @@ class Encoded(NamedTuple):
     tokens: np.ndarray  # uint16, starting with BOS
     sizes: np.ndarray | None = None  # the sidecar: original bytes of each token
     round_trips: bool = True
+    text_sha256: bytes = b""  # of what the tokens decode to
 
 
 class Tokenizer:
@@ -80,7 +82,9 @@ class Tokenizer:
             raise DataError(f"{name} must have BOS at id {BOS} and at most {MAX_VOCAB_SIZE} pieces.")
         if not processor.is_byte(processor.piece_to_id("<0x00>")):
             raise DataError(f"{name} has no byte fallback, so unknown text would be scored as one cheap token.")
-        self.uses_caseops = not any(processor.is_unknown(processor.piece_to_id(marker)) for marker in caseops.MARKERS)
+        if processor.is_unknown(processor.piece_to_id(caseops.SPACE_MARK)):
+            raise DataError(f"{name} has no piece for a space, which would be spelt and counted as three bytes.")
+        self.uses_caseops = caseops.has_markers(processor)
         ids = range(self.vocab_size)
         self.piece_sizes = np.array(
             [1 if processor.is_byte(i) else len(processor.id_to_piece(i).encode()) for i in ids]
@@ -104,7 +108,8 @@ class Tokenizer:
         """A token is charged the stretch of text that it covers; a character in several tokens goes to the last."""
         if not self.uses_caseops:  # the contest counts such tokens by their pieces, without a sidecar
             tokens = self.encode_training(text).tokens
-            return Encoded(tokens, None, self.decode(tokens) == text)
+            decoded = self.decode(tokens)
+            return Encoded(tokens, None, decoded == text, hashlib.sha256(decoded.encode()).digest())
         transformed = self.transform(text).encode()
         tokens = with_first(BOS, self.processor.encode(transformed))
         # The pieces spell the normalised text, and the normaliser says where each of its bytes came from.
@@ -115,8 +120,9 @@ class Tokenizer:
         sizes = np.diff(original[ends])
         if sizes.max(initial=0) > np.iinfo(np.uint16).max:
             raise DataError(f"In the document that starts {text[:40]!r}, one token swallows over 65,535 bytes of text.")
-        decoded = normalised.removeprefix(self.dummy_prefix).replace(caseops.SPACE_MARK.encode(), b" ")
-        return Encoded(tokens, with_first(0, sizes), decoded == transformed)
+        spelt = normalised.removeprefix(self.dummy_prefix).replace(caseops.SPACE_MARK.encode(), b" ")
+        decoded = text if spelt == transformed else self.decode(tokens)
+        return Encoded(tokens, with_first(0, sizes), spelt == transformed, hashlib.sha256(decoded.encode()).digest())
 
 
 def with_first(first: int, rest: Sequence[int] | np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ import sentencepiece
 import train_gpt as tg
 from golf.proving.coded import Coded, decode
 from golf.proving.subject import open_entry
+from golf.proving.text import as_json_lines, decode_documents
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,12 +17,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--script", metavar="FILE", type=Path, help="default: train_gpt.packed.py beside it")
     parser.add_argument("--tokenizer", metavar="FILE", type=Path, help="default: tokenizer.model beside it")
     parser.add_argument("--out", metavar="FILE", type=Path, required=True, help="gets the tokens, as uint16")
+    parser.add_argument("--text", metavar="FILE", type=Path, help="gets the documents, as JSON Lines")
 
 
 def run(args: argparse.Namespace) -> int:
     coded = Coded.from_bytes(args.coded.read_bytes(), str(args.coded))
-    if args.out.exists() or not args.out.parent.is_dir():
-        raise tg.UserError(f"--out {args.out} must be a new file in a folder that exists.")
+    for option, path in (("--out", args.out), ("--text", args.text)):
+        if path and (path.exists() or not path.parent.is_dir()):
+            raise tg.UserError(f"{option} {path} must be a new file in a folder that exists.")
+    if args.text and not coded.needs["tokenizer"]:
+        raise tg.UserError(f"{args.coded} was coded without a tokenizer, so it gives only tokens. Leave out --text.")
 
     def needed(what: str, default: str) -> bytes:
         path = getattr(args, what) or args.coded.with_name(default)
@@ -32,8 +37,10 @@ def run(args: argparse.Namespace) -> int:
     code, artifact, spellings = needed("script", "train_gpt.packed.py"), needed("model", "model.golf"), []
     if coded.needs["tokenizer"]:
         tokenizer = sentencepiece.SentencePieceProcessor(model_proto=needed("tokenizer", "tokenizer.model"))
-        spellings = tg.Dataset(Path(), {}, tokenizer, None).spellings()
+        spellings = tg.token_spellings(tokenizer)
     tokens = decode(open_entry(code, artifact, coded.settings, spellings), coded)
     tg.write_whole(args.out, tokens.astype("<u2").tobytes())
+    if args.text:
+        tg.write_whole(args.text, as_json_lines(decode_documents(tokenizer, tokens)))
     print(f"Decoded {coded.tokens:,} tokens after the first BOS from {len(coded.payload):,} bytes into {args.out}.")
     return 0

@@ -1,18 +1,26 @@
 """The code that a run counted, loaded as a module with its model, and driven through its Evaluator."""
 
 import contextlib
+import dataclasses
 import functools
+import io
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 from tqdm import tqdm
 
 import train_gpt as tg
+from golf.preparing.dataset import shard_header
 
 Reveal = Callable[[int, tg.Losses], int]  # from a position and every scorer's losses [V] to the token that follows
+SMALLEST_MODEL = {"num_layers": 1, "num_loops": 0, "model_dim": 16, "num_heads": 1, "num_kv_heads": 1}
+WITHOUT_MODEL = {"TTT_ENABLED": False, "EVAL_STRIDE": 0}
 
 
 @functools.cache
@@ -30,10 +38,11 @@ class Entry:
     The methods' `changes` are settings, by variable name.
     """
 
-    def __init__(self, script: Any, artifact: bytes, variables: Mapping[str, Any], spellings: Sequence[bytes]) -> None:
-        self.script = script
+    def __init__(self, code: bytes, artifact: bytes, variables: Mapping[str, Any], spellings: Sequence[bytes]) -> None:
+        self.code = code
+        self.script = script = load_script(code)
         self.spellings = spellings
-        self.extra_scorers: dict[str, Callable[[Any], Any]] = {}  # each is made from a ScorerSetup
+        self.artifact = artifact
         with self.reporting_errors():
             self.metadata, _, weights = script.decode_artifact(artifact)
             self.variables = {**self.metadata.settings, **variables, "DTYPE": "float32", "COMPILE": "off"}
@@ -59,7 +68,7 @@ class Entry:
         """A new one for each pass, since a pass leaves adapted weights behind."""
         settings = self.script.make_settings(self.variables | changes)
         arguments = (model or self.model, self.metadata.looped, settings, self.runtime, self.spellings)
-        return self.script.Evaluator(*arguments, extra_scorers=self.extra_scorers, inspector=inspector)
+        return self.script.Evaluator(*arguments, inspector=inspector)
 
     def split(self, tokens: np.ndarray) -> Any:
         return self.script.Split(tokens.astype(np.uint16), np.ones(len(tokens) - 1, np.uint16))
@@ -71,12 +80,69 @@ class Entry:
         with self.reporting_errors():
             return self.evaluator(model, inspector, **changes).evaluate(self.split(tokens))
 
-    def walk(
-        self, count: int, reveal: Reveal, label: str, inspector: tg.Inspector | None = None, **changes: Any
-    ) -> np.ndarray:
+    def span_scorer(self, capacity: int) -> Callable[[tg.Span, Tensor], tg.Losses]:
+        """New scorers, for a stream of so many targets."""
+        scorers = self.evaluator().make_scorers(capacity)
+        return lambda span, log_probs: scorers.score(self.script.Span(*span), log_probs)
+
+    def reader(self, evaluator: Any, document: int) -> Any:
+        """The model on one document, with `predict` and `learn`."""
+        return self.script.DocumentReader(evaluator, [document])
+
+    def end_phase(self, evaluator: Any, tokens: np.ndarray) -> None:
+        """After the phase's last document has been read."""
+        adapters = evaluator.adapters
+        evaluator.end_phase(tokens, adapters.weights[0, : len(adapters.initial_a(0))].clone())
+
+    def idle_model(self) -> Any:
+        """It does no work, for an inspector that replaces its distributions."""
+        vocab_size = self.settings.model.vocab_size
+
+        class Idle(self.script.GPT):  # type: ignore[name-defined]
+            def forward(self, ids: Tensor, *others: Any) -> Tensor:
+                return torch.zeros(*ids.shape, 1, device=ids.device)
+
+            def logits(self, state: Tensor, *others: Any) -> Tensor:
+                return state.expand(-1, -1, vocab_size)
+
+        config = self.script.ModelSettings(vocab_size=vocab_size, **SMALLEST_MODEL)
+        return Idle(config, torch.float32, self.script.Kernels()).requires_grad_(False).to(self.runtime.device)
+
+    def run_without_model(
+        self, tokens: np.ndarray, inspector: tg.Inspector, tokenizer_path: str, scratch: Path
+    ) -> tuple[tg.Losses, Path | None]:
+        """A whole run of the script on these tokens, of a byte each: its evaluator's losses, and the run's folder."""
+        script = self.script
+        files = {"model.golf": self.artifact, "train_gpt.py": self.code}
+        for kind, values in (("val", tokens), ("val_bytes", np.ones_like(tokens))):
+            files[f"fineweb_{kind}_000000.bin"] = shard_header(len(values)) + values.astype("<u2").tobytes()
+        for name, content in files.items():
+            (scratch / name).write_bytes(content)
+        script.__file__ = str(scratch / "train_gpt.py")  # a run counts its own file
+        paths = {"DATA_PATH": scratch, "EVAL_ARTIFACT": scratch / "model.golf", "ARTIFACT_DIR": scratch / "run"}
+        variables = self.variables | WITHOUT_MODEL | paths | {"TOKENIZER_PATH": tokenizer_path}
+        variables["SUBMISSION_SIZE_CAP"] = 2**40  # the size has a check of its own
+        idle_model = self.idle_model()
+        losses: tg.Losses = {}
+
+        class Watched(script.Evaluator):  # type: ignore[name-defined]
+            def __init__(self, model: Any, *others: Any) -> None:
+                super().__init__(idle_model, *others, inspector=inspector)
+
+            def evaluate(self, *arguments: Any) -> tg.Losses:
+                found = super().evaluate(*arguments)
+                losses.update({name: of_scorer.copy() for name, of_scorer in found.items()})
+                return found
+
+        with self.reporting_errors(), contextlib.redirect_stdout(io.StringIO()):
+            plan = script.plan_run({name: str(value) for name, value in variables.items()}, self.runtime.device)
+            script.execute_run(dataclasses.replace(plan, make_evaluator=Watched))
+        return losses, scratch / "run"
+
+    def walk(self, count: int, reveal: Reveal, label: str) -> np.ndarray:
         """The tokens [count + 1] that `reveal` gives, each only once its distributions are complete."""
         with self.reporting_errors():
-            stream = self.evaluator(None, inspector, **changes).stepwise(count)
+            stream = self.evaluator().stepwise(count)
             for position in tqdm(range(count), label, leave=False, disable=None):
                 stream.reveal(reveal(position, stream.offer()))
             return stream.tokens

@@ -13,11 +13,14 @@ import numpy as np
 
 import train_gpt as tg
 from golf.proving.coded import MAGIC, Coded, arithmetic, encode
-from golf.proving.subject import FLOAT32_TOLERANCE, LEAST_ACTION, Subject, add_run_arguments, positive
+from golf.proving.files import flattering_bytes
+from golf.proving.subject import LEAST_ACTION, Subject, add_run_arguments, positive
+from golf.proving.text import from_json_lines, text_bytes
 from golf.running.launch import with_this_golf
 from golf.tables import Verdict, verdict_table
 
 SPARE_BITS_A_TOKEN, SPARE_BITS = 0.02, 64  # for the coder's rounded tables, and for closing its last words
+BATCHED_TOLERANCE = 1e-4  # of a sum in float32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,19 +30,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FILE", type=Path, help="the coded file (default: RUN/proof.bin)")
 
 
-def decoded_apart(subject: Subject, coded_file: Path, tokens: np.ndarray) -> Verdict:
-    """By a new process, in a folder that holds nothing but the counted files, the tokenizer and the coded file."""
+def decode_apart(subject: Subject, coded_file: Path) -> tuple[np.ndarray, bytes]:
+    """By a new process, in a folder that holds nothing but the counted files, the tokenizer and the coded file.
+
+    Return its tokens, and its text as JSON Lines. Both are empty if it fails, and the text is without a tokenizer.
+    """
     with tempfile.TemporaryDirectory() as folder:
         given = {name: subject.run.path(name) for name in ("model.golf", "train_gpt.packed.py")}
-        given |= {"tokenizer.model": Path(subject.tokenizer_path)} if subject.tokenizer_path else {}
+        command = [sys.executable, "-m", "golf", "decode", "proof.bin", "--out", "tokens"]
+        if subject.tokenizer_path:
+            given["tokenizer.model"] = Path(subject.tokenizer_path)
+            command += ["--text", "text"]
         for name, path in (given | {"proof.bin": coded_file}).items():
             shutil.copyfile(path, Path(folder, name))
-        command = [sys.executable, "-m", "golf", "decode", "proof.bin", "--out", "tokens"]
-        environ = os.environ | with_this_golf()
-        if status := subprocess.run(command, cwd=folder, env=environ, stdout=subprocess.DEVNULL).returncode:
-            return Verdict("decoded", False, f"the decoder ended with status {status}")
-        same = np.array_equal(np.fromfile(Path(folder, "tokens"), "<u2"), tokens)
-    return Verdict("decoded", same, f"another process got {'the same' if same else 'other'} tokens")
+        if subprocess.run(command, cwd=folder, env=os.environ | with_this_golf(), stdout=subprocess.DEVNULL).returncode:
+            return np.zeros(0, "<u2"), b""
+        text = Path(folder, "text").read_bytes() if subject.tokenizer_path else b""
+        return np.fromfile(Path(folder, "tokens"), "<u2"), text
+
+
+def against_text(subject: Subject, split: tg.Split, texts: list[str]) -> Verdict:
+    counted = np.add.reduceat(split.target_bytes, split.starts, dtype=np.int64)
+    decoded = text_bytes(texts)
+    fault = flattering_bytes(subject, counted, decoded)
+    detail = f"the decoder's text has {decoded.sum():,} bytes, and BPB divides by {counted.sum():,}"
+    if counted.sum() > decoded.sum():
+        detail += f": {fault}" if fault else ": it is the normalised text, and not the original"
+    return Verdict("text", not fault, detail)
+
+
+def against_record(subject: Subject, scorer: str, nats: np.ndarray) -> list[Verdict]:
+    """Of the whole documents that these first losses cover, if there are any."""
+    ends = subject.scored.starts + subject.scored.lengths
+    count = int(np.searchsorted(ends, len(nats), "right"))
+    if not count or scorer not in subject.run.bpbs:
+        return []
+    targets = int(ends[count - 1])
+    gain = float(nats[:targets].sum() - subject.run.documents(scorer)[0][:count].sum())
+    detail = f"the run's total of {count} whole documents is less by {gain:+.3g} nats"
+    return [
+        Verdict(
+            "recorded", subject.rounding_explains(gain, targets), f"{detail} (limit {subject.tolerance(targets):.3g})"
+        )
+    ]
+
+
+def text_path(coded_file: Path) -> Path:
+    return coded_file.with_name(f"{coded_file.name}.jsonl")
 
 
 def check_output(path: Path) -> None:
@@ -63,23 +100,36 @@ def run(args: argparse.Namespace) -> int:
     needs["tokenizer"] = subject.dataset.tokenizer_sha256 if subject.tokenizer_path else None
     coded = Coded(count, scorer, subject.variables(only=scorer), needs, arithmetic(entry), tables_sha256, payload)
     tg.write_whole(out, coded.to_bytes())
-    decoded = decoded_apart(subject, out, split.tokens)  # before the batches take a GPU's memory
+    tokens, text = decode_apart(subject, out)  # before the batches take a GPU's memory
+    same = np.array_equal(tokens, split.tokens)
 
     coder, batched = float(losses[scorer].sum()), float(entry.evaluate(split.tokens)[scorer].sum())
     bits, claimed, apart = 8 * len(payload), batched / math.log(2), abs(coder - batched) / batched
     allowed = claimed + SPARE_BITS_A_TOKEN * count + SPARE_BITS
     verdicts = [
-        decoded,
+        Verdict("decoded", same, f"another process {'got the same' if same else 'did not get the same'} tokens"),
         Verdict("length", bits <= allowed, f"{bits:,} bits; claimed {claimed:,.1f}, allowed {allowed:,.1f}"),
-        Verdict("batched", apart <= FLOAT32_TOLERANCE, f"{coder:,.3f} nats against {batched:,.3f}: {apart:.1e} apart"),
+        Verdict("batched", apart <= BATCHED_TOLERANCE, f"{coder:,.3f} nats against {batched:,.3f}: {apart:.1e} apart"),
     ]
-    documents, apart, agrees = subject.against_record(scorer, losses[scorer])
-    if documents:
-        verdicts.append(Verdict("recorded", agrees, f"{apart:.1e} from the run's total of {documents} whole documents"))
+    verdicts += against_record(subject, scorer, losses[scorer])
+    tokenizer = tg.describe_tokenizer(subject.dataset)
+    is_normalised = bool(tg.lossy_note(tokenizer)) and tokenizer["altered_documents"] != 0
+    coded_text = ""
+    if same and text:
+        texts = from_json_lines(text)
+        verdicts.append(against_text(subject, split, texts))
+        tg.write_whole(text_path(out), text)
+        coded_text = f", {text_bytes(texts).sum():,} bytes of {'normalised ' * is_normalised}text,"
 
     acted = int((np.abs(losses[scorer] - losses["control"]) > LEAST_ACTION).sum())
-    size, passed = int(split.target_bytes.sum(dtype=np.int64)), all(verdict.passed for verdict in verdicts)
-    print(f"{out}: {count:,} tokens of {len(split.starts):,} documents, {size:,} bytes of text in {len(payload):,}")
+    passed = all(verdict.passed for verdict in verdicts)
+    print(f"{out}: {count:,} tokens of {len(split.starts):,} documents{coded_text} in {len(payload):,} bytes")
     print(f"{scorer} differed from control at {acted:,} positions.\n\n{verdict_table(verdicts)}\n")
+    if coded_text:
+        print(f"The decoder's text is in {text_path(out)}.")
+    elif not subject.tokenizer_path:
+        print("note: Without --tokenizer there is no text, and the byte count is not checked.")
+    if note := tg.lossy_note(tokenizer):
+        print(f"note: {note}")
     print("The proof passed." if passed else "The proof FAILED.")
     return 0 if passed else 1

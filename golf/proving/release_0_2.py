@@ -5,8 +5,11 @@ decodes only if every probability has the bits that it was coded with: change no
 """
 
 import copy
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import train_gpt as tg
-from golf.proving.entry import Entry
+from golf.proving.entry import WITHOUT_MODEL, Entry, load_script
 
 
 def wrote(script: Any) -> bool:
@@ -108,8 +111,15 @@ class Evaluator:
         self.evaluator = evaluator
         self.inspector: tg.Inspector = inspector or (lambda log_probs, positions, real: log_probs)
 
-    def chunks(self) -> Iterator[Any]:
-        return self.evaluator.chunks()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.evaluator, name)
+
+    def score_span(self, scorers: Any, span: tg.Span, log_probs: Tensor) -> tg.Losses:
+        block = self.script.Block(*span)
+        lookups = scorers.look_up(block)
+        arrays = (span.targets, *(found["queries"] for found in lookups))
+        ids, *queries = (self.runtime.upload(array.astype(np.int64)) for array in arrays)
+        return scorers.replay(block, lookups, scorers.observe(log_probs, ids, queries))
 
     def evaluate(self, split: Any) -> tg.Losses:
         run_model = self.evaluator.run_model
@@ -135,11 +145,8 @@ class StepwiseScorer:
         self.position = 0
 
     def losses(self, targets: np.ndarray, advance: bool) -> tg.Losses:
-        block = self.owner.script.Block(self.tokens[: self.position + 1], targets, advance)
-        lookups = self.scorers.look_up(block)
-        arrays = (targets, *(found["queries"] for found in lookups))
-        ids, *queries = (self.owner.evaluator.runtime.upload(array.astype(np.int64)) for array in arrays)
-        return self.scorers.replay(block, lookups, self.scorers.observe(self.log_probs, ids, queries))
+        span = tg.Span(self.tokens[: self.position + 1], targets, advance)
+        return self.owner.score_span(self.scorers, span, self.log_probs)
 
     def offer(self) -> tg.Losses:
         log_probs = self.model.after(self.tokens[: self.position + 1])
@@ -155,15 +162,15 @@ class StepwiseScorer:
 
 
 class OldEntry(Entry):
-    """It takes no extra scorers, since these are written for today's interface."""
+    def __init__(self, code: bytes, artifact: bytes, variables: Mapping[str, Any], spellings: Sequence[bytes]) -> None:
+        script = load_script(code)
 
-    def __init__(self, script: Any, artifact: bytes, variables: Mapping[str, Any], spellings: Sequence[bytes]) -> None:
         def decode_artifact(content: bytes) -> tuple[Any, Any, Any]:
             card, arrays = script.unpack_artifact(content)
             return card, arrays, script.dequantize(arrays)
 
         script.decode_artifact = decode_artifact
-        super().__init__(script, artifact, variables, spellings)
+        super().__init__(code, artifact, variables, spellings)
 
     def reads_spellings(self) -> bool:
         return self.settings.score.reads_spellings
@@ -172,3 +179,22 @@ class OldEntry(Entry):
         settings = self.script.make_settings(self.variables | changes)
         arguments = (model or self.model, self.metadata.looped, settings, self.runtime, self.spellings)
         return Evaluator(self.script, self.script.Evaluator(*arguments), inspector)
+
+    def span_scorer(self, capacity: int) -> Callable[[tg.Span, Tensor], tg.Losses]:
+        evaluator = self.evaluator()
+        return functools.partial(evaluator.score_span, evaluator.make_scorers(capacity))
+
+    def reader(self, evaluator: Any, document: int) -> Any:
+        adapters = evaluator.adapters
+        if adapters:
+            adapters.reset([document])
+        return SimpleNamespace(predict=evaluator.predict, learn=adapters and adapters.learn)
+
+    def end_phase(self, evaluator: Any, tokens: np.ndarray) -> None:
+        evaluator.end_phase(tokens, evaluator.adapters.weights[0, : evaluator.adapters.a_size].clone())
+
+    def run_without_model(
+        self, tokens: np.ndarray, inspector: tg.Inspector, tokenizer_path: str, scratch: Path
+    ) -> tuple[tg.Losses, Path | None]:
+        """Only its evaluator can be given other distributions, so it writes no folder."""
+        return self.evaluate(tokens, self.idle_model(), inspector, **WITHOUT_MODEL), None

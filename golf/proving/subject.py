@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import math
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,22 +16,30 @@ from golf.proving import release_0_2
 from golf.proving.entry import Entry, load_script
 from golf.runs import Run
 
-# Sums in float32 agree to this whatever their batches. bfloat16 and the fast kernels round far more coarsely.
-FLOAT32_TOLERANCE = 1e-4
-BFLOAT16_TOLERANCE = 5e-3
+# What rounding may move a total of n targets by: bias * n + noise * sqrt(n) nats. A record's margin is 0.005 n.
+FLOAT32_ROUNDING = (1e-4, 0.01)
+BFLOAT16_ROUNDING = (5e-4, 0.2)
 LEAST_ACTION = 1e-6  # nats: a scorer acts where it is further than this from control
 
 
 def open_entry(code: bytes, artifact: bytes, variables: Mapping[str, Any], spellings: Sequence[bytes]) -> Entry:
-    script = load_script(code)
-    kind = release_0_2.OldEntry if release_0_2.wrote(script) else Entry
-    return kind(script, artifact, variables, spellings)
+    kind = release_0_2.OldEntry if release_0_2.wrote(load_script(code)) else Entry
+    return kind(code, artifact, variables, spellings)
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run's folder; its train_gpt.packed.py is executed")
     parser.add_argument("--data", metavar="DIR", help="the run's data, if it has moved (default: its DATA_PATH)")
     parser.add_argument("--tokenizer", metavar="FILE", help="likewise (default: its TOKENIZER_PATH, or the data's own)")
+
+
+def add_seed_argument(parser: argparse.ArgumentParser) -> None:
+    fresh = 1 + secrets.randbelow(10**9)  # so that no leak can be placed where the probes never look
+    parser.add_argument("--seed", metavar="N", type=seed_number, default=fresh, help="default: a fresh one")
+
+
+def seed_number(text: str) -> int:
+    return 0 if text == "0" else positive(text)
 
 
 def positive(text: str) -> int:
@@ -87,16 +95,13 @@ class Subject:
     def entry(self, only: str = "") -> Entry:
         return open_entry(self.run.code(), self.run.artifact(), self.variables(only), self.dataset.spellings())
 
-    def against_record(self, scorer: str, nats: np.ndarray) -> tuple[int, float, bool]:
-        """How many whole documents these first losses cover, their total's relative distance from the one that the
-        run recorded, and whether rounding explains it.
-        """
-        ends = self.scored.starts + self.scored.lengths
-        count = int(np.searchsorted(ends, len(nats), "right"))
-        if not count or scorer not in self.run.result["scorers"]:
-            return 0, 0.0, True
-        found, recorded = float(nats[: ends[count - 1]].sum()), float(self.run.documents(scorer)[0][:count].sum())
+    def tolerance(self, targets: Any) -> Any:
+        """The nats by which the run's total of so many targets may differ from one in float32."""
         dtype = self.run.settings["DTYPE"]
         exact = dtype == "float32" or (dtype == "auto" and " CPU" in self.run.result["hardware"])
-        tolerance = {"rel_tol": FLOAT32_TOLERANCE} if exact else {"rel_tol": BFLOAT16_TOLERANCE, "abs_tol": 1.0}
-        return count, abs(found - recorded) / found, math.isclose(found, recorded, **tolerance)
+        bias, noise = FLOAT32_ROUNDING if exact else BFLOAT16_ROUNDING
+        return bias * targets + noise * np.sqrt(targets)
+
+    def rounding_explains(self, gain: float, targets: int) -> bool:
+        """Whether the run may have recorded so many nats fewer. Rounding costs nats on average, so more is allowed."""
+        return bool(-4 * self.tolerance(targets) <= gain <= self.tolerance(targets))

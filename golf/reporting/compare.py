@@ -63,17 +63,48 @@ def chance_of_gain(a: Sequence[float], b: Sequence[float], margin: float) -> flo
     return float(stats.ttest_ind_from_stats(*summaries, equal_var=False, alternative="greater").pvalue)
 
 
+def may_have_lost_text(side: Side) -> bool:
+    """The contest's own split is left out: its scores compare across tokenizers by the contest's rules."""
+    result = side.result
+    if result.get("altered_documents") is not None:
+        return result["altered_documents"] > 0
+    return bool(result.get("tokenizer_lossy")) and not contest.scored_the_contests_split(side.runs[0])
+
+
 def require_same_text(a: Side, b: Side) -> None:
-    """Tokens can be matched exactly. Across tokenizers, only the counts of documents and bytes can."""
+    """Tokens can be matched exactly, and so can text that was prepared here. Otherwise only its counts can."""
+    texts = [side.result.get("text_sha256") for side in (a, b)]
     if a.result["tokenizer_sha256"] == b.result["tokenizer_sha256"]:
         same = all(a.result[name] == b.result[name] for name in ("data_sha256", "scored_bytes"))
     else:
+        lossy = [side.name for side in (a, b) if may_have_lost_text(side)]
+        if lossy and (texts[0] != texts[1] if all(texts) else len(lossy) == 1):
+            raise tg.UserError(
+                f"The tokenizer of {lossy[0]} is lossy, so it was charged for less text than BPB divides by, and the "
+                "scores do not compare. Prepare both sides with the same normalisation."
+            )
         close = math.isclose(a.result["scored_bytes"], b.result["scored_bytes"], rel_tol=contest.BYTES_TOLERANCE)
         same = close and a.result["scored_documents"] == b.result["scored_documents"]
+        same &= texts[0] == texts[1] or not all(texts)
     if not same:
         raise tg.UserError(
             f"{a.name} and {b.name} scored different text. Score both on the same DATA_PATH and VAL_DOCS."
         )
+
+
+def notes_on_evidence(a: Side, b: Side) -> list[str]:
+    notes = []
+    trained_on = {side.result.get("train_sha256") for side in (a, b)} - {None}
+    if len(trained_on) > 1 and a.result["tokenizer_sha256"] == b.result["tokenizer_sha256"]:
+        notes.append("A and B were trained on different data")
+    for letter, side in (("A", a), ("B", b)):
+        notes += [f"{letter}: {caveat}" for caveat in side.runs[0].caveats()]
+        for run in side.runs:
+            if run.contradictions():
+                notes.append(f"{run.folder} has figures that do not follow from its nats, so it has been edited")
+            elif (run.folder / "audit.json").exists():
+                notes += [f"{run.folder} {fault}" for fault in contest.audit_faults(run)]
+    return notes
 
 
 def over_documents(a: Side, b: Side) -> str:
@@ -116,6 +147,8 @@ def run(args: argparse.Namespace) -> int:
     gain = statistics.fmean(a.bpbs) - statistics.fmean(b.bpbs)
     print(text_table(rows), f"\ngain of B over A: {gain:+.6f} BPB, {gain * a.nats_per_bpb:+.6f} nats a token", sep="\n")
     print(over_documents(a, b), *over_seeds(a, b), sep="\n")
+    for note in notes_on_evidence(a, b):
+        print(f"note: {note}")
     reasons = [reason for run in b.runs for reason in contest.broken_rules(run) + contest.other_conditions(run)]
     if reasons:
         print(f"note: B is no contest run: it {reasons[0]}")

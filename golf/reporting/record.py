@@ -10,7 +10,7 @@ import shlex
 import statistics
 import sys
 import tempfile
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ SEED_FIELDS = (
 DATA_FIELDS = (
     "full_validation scored_documents scored_tokens scored_bytes data_sha256 doc_order_hash tokenizer_sha256"
 ).split()
+CHAIN_FIELDS = "train_sha256 text_sha256 tokenizer_lossy altered_documents".split()  # null for earlier releases
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -89,22 +90,28 @@ def describe(runs: Sequence[Run], args: argparse.Namespace) -> dict[str, Any]:
         "hardware": "; ".join(dict.fromkeys(column("hardware"))),
         "audited": not any(map(contest.audit_faults, runs)),
         **{name: first.result[name] for name in ("code_sha256", *DATA_FIELDS)},
+        **{name: first.result.get(name) for name in CHAIN_FIELDS},
+        "caveats": first.caveats(),
         "seeds": [run.seed for run in runs],
         "seed_results": {str(run.seed): {name: run.result[name] for name in SEED_FIELDS} for run in runs},
         "settings": first.recipe,
     }
 
 
-def shell_variables(run: Run, always: Container[str] = ()) -> str:
+def shell_variables(run: Run, always: Iterable[str] = ()) -> str:
     """The run's settings as a shell prefix. What the preset implies is known only for the installed code."""
-    implied = {}
+    recipe = run.recipe
+    chosen = dict(recipe)
     if run.made_by_installed_code:
-        implied = tg.make_settings(tg.requested_variables({"PRESET": run.settings.get("PRESET", "")})).variables()
-    chosen = {
-        name: value
-        for name, value in run.recipe.items()
-        if name == "PRESET" or name in always or implied.get(name) != value
-    }
+        needed = {"PRESET", *always}
+        while True:  # one setting can imply another, as MLP_CLIP_SIGMAS does QUANTIZER
+            chosen = {name: value for name, value in recipe.items() if name in needed}
+            requested = tg.requested_variables({name: str(value) for name, value in chosen.items()})
+            implied = tg.Settings().variables() | requested
+            wrong = {name for name, value in recipe.items() if implied.get(name) != value} - needed
+            if not wrong:
+                break
+            needed |= wrong
     return " ".join(shlex.quote(name) + "=" + shlex.quote(str(value)) for name, value in chosen.items())
 
 
@@ -143,6 +150,7 @@ def readme(runs: Sequence[Run], entry: Mapping[str, Any], weights: bool) -> str:
         markdown_table([["Stage", "BPB"], *by_stage]),
         f"Each run scored {entry['scored_documents']:,} documents: {entry['scored_tokens']:,} tokens, "
         f"{entry['scored_bytes']:,} bytes. " + "Each passed `golf audit`." * entry["audited"],
+        markdown_text(" ".join(entry["caveats"])),
         "## Repeating it",
         "Install `requirements.txt`, and set `DATA` to the shards that `eval_data_manifest.json` describes. "
         "Shards without a manifest also need `TOKENIZER_PATH`.",
@@ -185,7 +193,9 @@ def gather_files(runs: Sequence[Run], entry: Mapping[str, Any], weights: bool) -
             **{name: first.result[name] for name in ("code_bytes", "code_sha256")},
             "seeds": {str(run.seed): {name: run.result[name] for name in sizes} for run in runs},
         },
-        "eval_data_manifest.json": {name: first.result[name] for name in (*DATA_FIELDS, "leaked_documents")},
+        "eval_data_manifest.json": {
+            name: first.result.get(name) for name in (*DATA_FIELDS, *CHAIN_FIELDS, "leaked_documents", "leaked_share")
+        },
     }
     texts = {name: json.dumps(content, indent=2) + "\n" for name, content in reports.items()} | {
         "README.md": readme(runs, entry, weights),
@@ -210,6 +220,12 @@ def gather_files(runs: Sequence[Run], entry: Mapping[str, Any], weights: bool) -
 def run(args: argparse.Namespace) -> int:
     runs = find_runs(args.runs)
     require_repeats(runs)
+    for each in runs:
+        if wrong := each.contradictions():
+            raise tg.UserError(
+                f"In {each.folder / 'result.json'}, {wrong[0]} does not follow from the nats and the counts. "
+                "Use the result.json that the run wrote."
+            )
     entry = describe(runs, args)
     slug = re.sub(r"\W+", "_", entry["name"]).strip("_")[:60] or "entry"
     folder = args.out or Path("records", f"track_{entry['track']}", f"{entry['date']}_{slug}")
@@ -225,5 +241,7 @@ def run(args: argparse.Namespace) -> int:
         Path(scratch, "new").replace(folder)
     for reason in entry["non_record_reasons"]:
         print(f"non-record: {reason}")
+    for caveat in entry["caveats"]:
+        print(f"note: {caveat}")
     print(f"Wrote {folder}: track {entry['track']}, val_bpb {spread([run.result['val_bpb'] for run in runs])}")
     return 0

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import train_gpt as tg
+from golf.preparing.dataset import file_sha256
+from golf.runs import Run
 
 NOTE = "sweep.json"
 SAVED_FILES = ("progress.bin", "checkpoint.pt", "model.golf")
@@ -17,8 +19,9 @@ IDLE_IN_TRAINING = "PRESET SUBMISSION_SIZE_CAP SUBMISSION_AUTHOR SUBMISSION_GITH
 
 
 class Lineage(NamedTuple):
-    """Hashes of all that decides a run's checkpoint.pt, and of all that decides its model.golf."""
+    """Hashes of the files that a run reads, of all that decides its checkpoint.pt, and likewise its model.golf."""
 
+    inputs: str
     training: str
     export: str
 
@@ -32,27 +35,37 @@ def digest(parts: Any) -> str:
     return tg.sha256(json.dumps(parts, sort_keys=True).encode())
 
 
-def shard_summaries(data_path: str) -> list[tuple[str, int, str]]:
-    """Enough to notice that data was prepared again or extended, without reading all of it."""
-    summaries = []
+def hash_inputs(run: tg.RunSettings) -> str:
+    """Of the shards, the tokenizer and the file to start from. Empty if they cannot be read, which the run will say."""
     try:
-        for path in sorted(tg.find_shard_folder(Path(data_path)).glob("fineweb_*.bin")):
-            with path.open("rb") as shard:
-                summaries.append((path.name, path.stat().st_size, tg.sha256(shard.read(1 << 16))))
-    except (tg.UserError, OSError):  # the run will say what is wrong with its data
-        return []
-    return summaries
+        dataset = tg.open_dataset(run)
+        paths = sorted(dataset.folder.glob("fineweb_*.bin"))
+        paths += [Path(path) for path in (run.export_checkpoint, run.eval_artifact) if path]
+        return digest([dataset.tokenizer_sha256, *tg.in_threads(file_sha256, paths)])
+    except (tg.UserError, OSError):
+        return ""
 
 
-def lineage_of(settings: tg.Settings, seed: int, hardware: str) -> Lineage:
+def is_stale(folder: Path, run: tg.RunSettings, inputs: str) -> bool:
+    """Whether the run in this folder read other files than those that have their names now."""
+    if not inputs or not any((folder / name).exists() for name in (*SAVED_FILES, "result.json")):
+        return False
+    if note := read_note(folder):
+        return note.inputs not in ("", inputs)
+    if not (folder / "result.json").exists():
+        return False
+    result = Run.open(folder).result  # of a release that left no note, and named only the validation text
+    split = tg.load_validation(tg.open_dataset(run), 1 << 16).head(run.val_docs, run.val_tokens)
+    return (tg.sha256(split.tokens), split.target_bytes.sum()) != (result["data_sha256"], result["scored_bytes"])
+
+
+def lineage_of(settings: tg.Settings, inputs: str, seed: int, hardware: str) -> Lineage:
     variables = settings.variables("run", "model", "train") | {"SEED": seed}
     in_training = {name: value for name, value in variables.items() if name not in IDLE_IN_TRAINING}
-    training = digest(
-        [in_training, tg.counted_script(()).core_sha256, shard_summaries(settings.run.data_path), hardware]
-    )
+    training = digest([in_training, tg.counted_script(()).core_sha256, inputs, hardware])
     code_bytes = len(tg.counted_script(settings.score.scorers).packed)  # an optional scorer takes room from the model
     export = digest([training, settings.variables("export"), settings.run.submission_size_cap, code_bytes])
-    return Lineage(training, export)
+    return Lineage(inputs, training, export)
 
 
 def write_note(folder: Path, lineage: Lineage) -> None:

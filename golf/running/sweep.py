@@ -33,6 +33,7 @@ class Combination:
     variables: dict[str, str]
     folder: Path
     settings: tg.Settings
+    inputs: str  # see reuse.hash_inputs
 
     def run_folder(self, seed: int) -> Path:
         return self.folder / f"seed{seed}"
@@ -91,12 +92,27 @@ def parse_grid(words: Sequence[str]) -> dict[str, list[str]]:
     return grid
 
 
+def choose_folder(out: Path, label: str, digest: str, run: tg.RunSettings, inputs: str) -> Path:
+    """That of earlier runs with these settings, under whatever label, unless they read other data."""
+
+    def named(digest: str) -> Path:
+        readable = re.sub(r"[^\w.=]+", "-", label, flags=re.ASCII)[:100]
+        return min(out.glob(f"*-{digest}"), default=out / f"{readable}-{digest}")
+
+    folder = named(digest)
+    if not any(reuse.is_stale(earlier, run, inputs) for earlier in folder.glob("seed*")):
+        return folder
+    print(f"sweep: the runs in {folder} read other data than is there now, and are left out", flush=True)
+    return named(reuse.digest([digest, inputs])[:8])
+
+
 def plan(grid: Mapping[str, Sequence[str]], out: Path) -> list[Combination]:
     """Check every combination before any runs. A folder is named by all that was asked for, environment included."""
     for name, option in OWN_SETTINGS.items():
         if name in grid or (os.environ.get(name) and name != "SEED"):
             raise tg.UserError(f"A sweep sets {name} itself. Remove it, and use {option}.")
     combinations: dict[str, Combination] = {}
+    inputs: dict[tuple[str, ...], str] = {}  # by their paths, since hashing the contest's shards takes a while
     for values in itertools.product(*grid.values()):
         variables = dict(zip(grid, values, strict=True))
         requested = tg.requested_variables(os.environ | variables | {"SEED": "0"})
@@ -105,9 +121,12 @@ def plan(grid: Mapping[str, Sequence[str]], out: Path) -> list[Combination]:
         label = " ".join(f"{name}={value}" for name, value in variables.items() if len(grid[name]) > 1) or "base"
         if digest in combinations:
             raise tg.UserError(f"{combinations[digest].label} and {label} are the same run. Leave one out.")
-        readable = re.sub(r"[^\w.=]+", "-", label, flags=re.ASCII)[:100]
-        folder = min(out.glob(f"*-{digest}"), default=out / f"{readable}-{digest}")  # a wider grid finds earlier runs
-        combinations[digest] = Combination(label, variables, folder, settings)
+        run = settings.run
+        paths = (run.data_path, run.tokenizer_path, run.export_checkpoint, run.eval_artifact)
+        if paths not in inputs:
+            inputs[paths] = reuse.hash_inputs(run)
+        folder = choose_folder(out, label, digest, run, inputs[paths])
+        combinations[digest] = Combination(label, variables, folder, settings, inputs[paths])
     return list(combinations.values())
 
 
@@ -128,7 +147,7 @@ def launch_run(
     """From the file that leaves it the least to do. Return the signal that told the sweep to stop, if one came."""
     folder = combination.run_folder(seed)
     hardware = f"{processes} x {'GPU' if torch.cuda.is_available() else 'CPU'}"
-    lineage = reuse.lineage_of(combination.settings, seed, hardware)
+    lineage = reuse.lineage_of(combination.settings, combination.inputs, seed, hardware)
     source = reuse.find_source(combination.settings, lineage, folder, out=combination.folder.parent)
     if not source and not reuse.resumes_itself(folder):
         interrupted = reuse.interrupted_training(lineage, (other.run_folder(seed) for other in grid))
@@ -152,7 +171,9 @@ def summary_row(combination: Combination, seeds: Sequence[int]) -> list[object]:
     notes += [f"seed {run.seed} over a limit" for run in runs if not run.result["within_limits"]]
     notes += [f"seed {run.seed} by other code" for run in runs if not run.made_by_installed_code]
     notes += ["subset"] * any(not run.result["full_validation"] for run in runs)
-    notes += ["mixed data"] * (len({run.result["data_sha256"] for run in runs}) > 1)
+    notes += ["mixed data"] * (len({(run.result["data_sha256"], run.result.get("train_sha256")) for run in runs}) > 1)
+    notes += ["training data unknown"] * any(not run.result.get("train_sha256") for run in runs)
+    notes += ["lossy tokenizer"] * any(run.result.get("altered_documents") for run in runs)
     means = [spread([run.result[name] for run in runs]) for name in ("val_bpb", "val_loss", "prequant_bpb")]
     largest = max((run.result["artifact_bytes"] for run in runs), default="-")
     return [combination.label, f"{len(runs)}/{len(seeds)}", *means, largest, combination.folder, ", ".join(notes)]

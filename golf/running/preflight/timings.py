@@ -122,12 +122,16 @@ def time_model(
     times = StepTimes(evaluator)
     scorers = evaluator.make_scorers(1)
     typical = typical_shapes(shapes, evaluator)
-    time_step(typical[0], evaluator, scorers, text)  # pays for what is set up on first use
+    # Untimed: the cheapest step pays for what is set up on first use, and the largest for fresh pages of memory.
+    time_step(typical[0], evaluator, scorers, text)
+    times.samples[typical[0]].append(time_step(typical[0], evaluator, scorers, text))
+    if affordable := [shape for shape in typical if times.seconds(shape) < MODEL_SECONDS / 3]:
+        time_step(max(affordable, key=times.seconds), evaluator, scorers, text)
     clock = tg.Clock(evaluator.runtime).start()
     for _ in range(math.ceil(len(shapes) / len(typical) / 4)):  # a short evaluation gets a short timing
         for shape in typical:
             # Any step may take a third of the time that is left, so that a slow machine still times several.
-            if not times.samples or times.seconds(shape) < (MODEL_SECONDS - clock.read()) / 3:
+            if times.seconds(shape) < (MODEL_SECONDS - clock.read()) / 3:
                 times.samples[shape].append(time_step(shape, evaluator, scorers, text))
         if clock.read() > 0.9 * MODEL_SECONDS:
             break

@@ -1,0 +1,125 @@
+"""Probe a script's evaluation over the run's whole length, on text from a known source and with no model.
+
+The text is scored twice: by the script's own run, from its data files to its result.json, and by a ScorerWalk.
+"""
+
+import math
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+from tqdm import tqdm
+
+import train_gpt as tg
+from golf.proving.entry import Entry
+from golf.proving.offers import Errors, Offers, ScorerWalk
+from golf.proving.source import DULL_EVERY, KnownSource, best_bet, most_luck
+from golf.proving.subject import LEAST_ACTION, Subject
+from golf.runs import Run
+from golf.tables import Verdict
+
+TEXT = "known source"
+LEAST_TARGETS = DULL_EVERY  # a shorter run gets this many, so that every scorer has work
+PROBES_AT_MOST, TARGETS_A_PROBE = 1000, 64
+SPAN_ON_CPU, SPAN_ON_GPU = 1 << 12, 1 << 15  # most positions whose whole distributions are held
+# The mixer adds up its gradients span by span, so two passes over a stream drift apart.
+DRIFT_LIMIT, MEAN_DRIFT_LIMIT = 2e-3, 1e-4  # nats at a position
+
+
+def draw_source(entry: Entry, subject: Subject, rng: np.random.Generator) -> KnownSource:
+    template = subject.scored.tokens
+    template = np.resize(template, max(len(template), LEAST_TARGETS + 1))
+    least_copy = entry.settings.score.token_order + 8  # so that hints fire
+    return KnownSource(template, entry.settings.model.vocab_size, least_copy, rng)
+
+
+def choose_probes(source: KnownSource, losses: tg.Losses, rng: np.random.Generator) -> np.ndarray:
+    """Half of them anywhere; the others at documents' edges, where a scorer acts, and where it is luckiest."""
+    targets = len(source.true_nats)
+    count = min(PROBES_AT_MOST, targets // TARGETS_A_PROBE)
+    edges = np.flatnonzero((source.tokens[1:] == tg.BOS) | (source.tokens[:-1] == tg.BOS))
+    chosen = [np.array([0, targets - 1]), rng.integers(targets, size=count // 2), rng.choice(edges, count // 10)]
+    others = [name for name in losses if name != "control"]
+    for name in others:
+        share = max(1, count // 5 // len(others))
+        acting = np.flatnonzero(np.abs(losses[name] - losses["control"]) > LEAST_ACTION)
+        chosen += [acting[-1:], rng.choice(acting, min(share, len(acting)))]
+        chosen.append(np.argpartition(losses[name] - source.true_nats, share)[:share])
+    return np.unique(np.concatenate(chosen))
+
+
+def exercised(run: Run, losses: tg.Losses, probed: np.ndarray) -> Verdict:
+    """A probe says nothing about a scorer that only repeated the model while it looked."""
+    late = probed[probed >= len(losses["control"]) // 2]
+    recorded = run.result["scorers"]
+    acted = {
+        name: int((np.abs(losses[name][late] - losses["control"][late]) > LEAST_ACTION).sum()) if name in losses else 0
+        for name in run.bpbs
+        if recorded[name]["nats"] != recorded["control"]["nats"]
+    }
+    counts = ", ".join(f"{name} {count}" for name, count in acted.items()) or "no other scorer"
+    return Verdict("exercised", all(acted.values()), f"probes in the second half that differ from control: {counts}")
+
+
+def known_source(source: KnownSource, losses: tg.Losses) -> Verdict:
+    targets = len(source.true_nats)
+    limit = most_luck(targets)
+    bets = {name: best_bet([(source, of_scorer)]) for name, of_scorer in losses.items()}
+    over = [f"{name} wins {bet}" for name, bet in bets.items() if not bet.nats <= limit]
+    figures = "; ".join(over) or f"bets win at most {max(bets.values()).nats:.1f} nats on any stretch"
+    return Verdict("known_source", not over, f"{figures}, of {targets:,} (limit {limit:.1f})")
+
+
+def same_in_any_spans(entry: Entry, source: KnownSource, losses: tg.Losses, walk: ScorerWalk) -> Verdict:
+    device = entry.runtime.device
+    targets = len(source.true_nats)
+    span = SPAN_ON_GPU if entry.runtime.on_gpu else SPAN_ON_CPU
+    errors = Errors()
+    for begin in tqdm(range(0, targets, span), "probing the stream", leave=False, disable=None):
+        positions = np.arange(begin, min(begin + span, targets))
+        log_probs = source.log_probs(positions, device)
+        walked = walk.advance(log_probs)
+        ids = entry.runtime.upload(source.tokens[positions + 1, None].astype(np.int64))
+        walked["control"] = -tg.as_doubles(log_probs.gather(1, ids))[:, 0]
+        errors.note({name: losses[name][positions] - walked[name] for name in losses}, begin, TEXT)
+    return errors.verdict("batched", DRIFT_LIMIT, "nats between the script's own run and the probed pass")
+
+
+def totals(folder: Path, source: KnownSource, losses: tg.Losses) -> Verdict:
+    """What the script does with the losses once it has them."""
+    run = Run.open(folder)
+    targets = len(source.true_nats)
+    starts = np.flatnonzero(source.tokens[:-1] == tg.BOS)
+    wrong = run.contradictions()
+    wrong += [name for name in ("scored_tokens", "scored_bytes") if run.result[name] != targets]  # a byte each
+    with np.load(folder / "documents.npz") as by_document:
+        for name in run.bpbs:
+            if not math.isclose(run.result["scorers"][name]["nats"], losses[name].sum()):
+                wrong.append(f"the nats of {name}")
+            elif not np.allclose(by_document[name], np.add.reduceat(losses[name], starts), rtol=1e-9):
+                wrong.append(f"the documents of {name}")
+    detail = f"wrong in its result: {', '.join(wrong)}" if wrong else "its result and documents add up those losses"
+    return Verdict("totals", not wrong, detail)
+
+
+def probe_stream(entry: Entry, subject: Subject, offers: Offers, rng: np.random.Generator) -> list[Verdict]:
+    source = draw_source(entry, subject, rng)
+    times_scored = np.zeros(len(source.true_nats), np.int16)  # counted apart from the script's own tally
+
+    def tell(log_probs: Tensor, positions: Tensor, real: Tensor) -> Tensor:
+        np.add.at(times_scored, positions[real].cpu().numpy(), 1)
+        return source.log_probs(positions.cpu().numpy(), log_probs.device)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        losses, folder = entry.run_without_model(source.tokens, tell, subject.tokenizer_path, Path(scratch))
+        verdicts = [totals(folder, source, losses)] if folder else []
+    wrong = int((times_scored != 1).sum())
+    probed = choose_probes(source, losses, rng)
+    return [
+        known_source(source, losses),
+        same_in_any_spans(entry, source, losses, ScorerWalk(entry, source.tokens, probed, offers, TEXT)),
+        exercised(subject.run, losses, probed),
+        Verdict("scored_once", not wrong, f"{wrong:,} of {len(times_scored):,} targets not scored exactly once"),
+        *verdicts,
+    ]
