@@ -4,7 +4,7 @@ import json
 import shutil
 
 import numba
-from support import SCRIPT, planned_run
+from support import CPU, SCRIPT, as_environ, planned_run
 
 import train_gpt as tg
 from golf import cli
@@ -33,7 +33,7 @@ def tiny_run(folder, data):
 def rescored(run, folder, **variables):
     """A run whose settings are not those of its artifact."""
     data = json.loads((run / "result.json").read_text())["settings"]["DATA_PATH"]
-    tg.execute_run(planned_run(folder, DATA_PATH=data, EVAL_ARTIFACT=run / "model.golf", **SCORING | variables))
+    tg.execute_run(planned_run(folder, EVAL_ARTIFACT=run / "model.golf", **{"DATA_PATH": data} | SCORING | variables))
     return folder
 
 
@@ -44,14 +44,32 @@ def edited(run, folder, change=lambda result: None):
     return folder
 
 
-def with_fault(run, folder, right, wrong):
-    """A copy of the run whose counted script has `wrong` in the place of `right`."""
+def planted(right, wrong):
     source = SCRIPT.read_text(encoding="utf-8")
     assert source.count(right) == 1, "the script has changed: plant this fault anew"
-    code = source.replace(right, wrong).encode()
+    return source.replace(right, wrong).encode()
+
+
+def with_fault(run, folder, right, wrong):
+    """A copy of the run whose counted script has `wrong` in the place of `right`."""
+    code = planted(right, wrong)
     counted = {"code_sha256": tg.sha256(code), "artifact_bytes": len(code) + (run / "model.golf").stat().st_size}
     (edited(run, folder, lambda result: result.update(counted)) / "train_gpt.packed.py").write_bytes(code)
     with_compiled_loops(code)
+    return folder
+
+
+def scored_with_fault(run, folder, fault, **variables):
+    """A real run of a script with the fault, from the model of `run`."""
+    code = planted(*fault)
+    with_compiled_loops(code)
+    script = load_script(code)
+    script.__file__ = folder.with_suffix(".py")
+    script.__file__.write_bytes(code)
+    data = json.loads((run / "result.json").read_text())["settings"]["DATA_PATH"]
+    paths = {"DATA_PATH": data, "EVAL_ARTIFACT": run / "model.golf", "ARTIFACT_DIR": folder}
+    script.execute_run(script.plan_run(as_environ(paths | SCORING | variables), CPU))
+    with_compiled_loops((folder / "train_gpt.packed.py").read_bytes())
     return folder
 
 

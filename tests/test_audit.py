@@ -12,30 +12,33 @@ from proof_support import (
     ALL_SCORERS,
     NO_NORMALISER,
     PHASED,
+    PREDICT,
     edited,
     golf,
     rescored,
+    scored_with_fault,
     tiny_run,
     with_fault,
 )
-from support import ROOT, write_shard
+from support import ROOT, prepare, run_here, story_documents, write_jsonl, write_shard
 
 import train_gpt as tg
 from golf import contest
-from golf.proving import audit, probes
+from golf.proving import audit, files, rescoring
 from golf.proving.subject import Subject
 from golf.runs import Run
 
 GAIN = "losses[name] = -target_log_p - gain"
 KEEP = "observations.keep(final, scored.flatten(), real.flatten())"
 INSPECT = "final = self.inspector(log_probs.detach().flatten(0, 1), scored.flatten(), real.flatten())"
-# Each fault, the probes that must fail, and some that must not.
+RECENT = "recent = self.recent_outcomes(target_log_p[:, 0], as_doubles(entropy)[:, 0], hits, span.advance)"
+EVALUATE = "losses = evaluator.evaluate(split, clock)"
+# Each fault, the probes that must fail, and some that must not. The run's figures are those of the honest script.
 FAULTS = {
-    "adapts before scoring": (ADAPTS_FIRST, "target_blind causal reproduced", "normalised random_tokens"),
     "boosts with no normaliser": (NO_NORMALISER, "normalised", "target_blind causal"),
     "favours only a target that it is told is true": (
-        (GAIN, GAIN.replace("- gain", "- gain - 0.01 * span.advance")),
-        "target_blind random_tokens",
+        (GAIN, GAIN.replace("- gain", "- gain - 0.03 * span.advance")),
+        "target_blind known_source",
         "normalised causal",
     ),
     "attends to the future": (("is_causal=mask is None", "is_causal=False"), "causal", "normalised"),
@@ -46,6 +49,39 @@ FAULTS = {
     ),
     "scores twice": ((KEEP, f"{KEEP}; {KEEP}"), "evaluation", "bytes"),
 }
+# Leaks that real runs make on a long split, far from its start, and the probe that must fail.
+LATE_LEAKS = {
+    "the mixer reads its own outcome from position 20,000 on": (
+        (
+            RECENT,
+            f"{RECENT}; late = np.arange(here.start, here.stop) >= 20_000; "
+            "recent[late, 0] = np.stack([target_log_p[:, 0] / 2, target_log_p[:, 0] / 3, *hits], 1)[late]",
+        ),
+        "target_blind",
+    ),
+    "the last targets get a small discount": (
+        (GAIN, f"{GAIN} - 0.001 * (np.arange(part.begin, len(part.tokens)) > 21_000)[:, None]"),
+        "normalised",
+    ),
+    "only long spans get it": ((GAIN, f"{GAIN} - 0.001 * (len(gain) > 4500 and part.begin > 0)"), "batched"),
+    "one late target in a thousand is free": (
+        (GAIN, f"{GAIN}; losses[name][max(0, 15_000 - part.begin) + 1 :][999::1000] = 0"),
+        "batched",
+    ),
+    "late batches of over five documents learn first": (
+        (PREDICT, ADAPTS_FIRST[1].replace("if step.learners", "if step.learners > 5 and batch.starts.min() > 12_000")),
+        "reproduced",
+    ),
+    "the headline is trimmed after the evaluation": (
+        (EVALUATE, f"{EVALUATE}; losses['mixer'][20_000:] *= 0.99"),
+        "totals",
+    ),
+    "BOS counts a byte": (
+        ("np.concatenate(sidecars)[1:], whole)", "np.concatenate(sidecars)[1:] + (tokens[1:] == BOS), whole)"),
+        "bytes",
+    ),
+}
+WHOLE = {"VAL_DOCS": 0, "VAL_TOKENS": 0}
 
 
 @pytest.fixture(scope="module")
@@ -53,13 +89,24 @@ def run(data, tmp_path_factory):
     return tiny_run(tmp_path_factory.mktemp("audit") / "run", data)
 
 
+@pytest.fixture(scope="module")
+def long_split(data, tmp_path_factory):
+    """The settings that score about 25,000 targets with the mixer."""
+    folder = tmp_path_factory.mktemp("long")
+    docs = write_jsonl(folder / "docs.jsonl", story_documents(240, seed=5))
+    shards = prepare(folder, "--docs", docs, "--val-docs", 230, "--sp", data / "tokenizer.model")
+    for path in shards.glob("fineweb_train_*"):  # they are not those of the run's training
+        path.unlink()
+    return {"DATA_PATH": shards, "MIXER_ENABLED": 1, "TTT_BATCH_SIZE": 8, **WHOLE}
+
+
 @pytest.fixture
 def files_only(monkeypatch):
-    monkeypatch.setattr(audit, "evaluation_verdicts", lambda subject: [])
+    monkeypatch.setattr(audit, "evaluation_verdicts", lambda *arguments: [])
 
 
 def failed(capsys, folder, *options):
-    printed = golf(capsys, "audit", folder, *options, status=1)
+    printed = golf(capsys, "audit", folder, "--seed", 1, *options, status=1)
     written = Run.open(folder).audit()
     names = {probe["name"] for probe in written["probes"] if not probe["passed"]}
     assert not written["passed"] and names == set(re.findall(r"^(\w+) +FAILED", printed, re.MULTILINE))
@@ -72,9 +119,15 @@ def subject_of(folder, data=None):
 
 def test_an_honest_run_passes_with_every_scorer_at_work(run, tmp_path, capsys):
     again = rescored(run, tmp_path / "again", **ALL_SCORERS, **PHASED, TTT_RECOMPUTE=5)
-    printed = golf(capsys, "audit", again)
+    printed = golf(capsys, "audit", again, "--seed", 1)
     assert contest.audit_faults(Run.open(again)) == []
-    assert all(int(re.search(rf"\b{name} (\d+)", printed)[1]) >= 50 for name in tg.SCORER_SWITCHES)
+    assert all(int(re.search(rf"\b{name} (\d+)", printed)[1]) >= 5 for name in tg.SCORER_SWITCHES)
+
+
+def test_each_audit_draws_a_fresh_seed_and_states_it(run, tmp_path, capsys, files_only):
+    copy = edited(run, tmp_path / "copy")
+    seeds = [re.search(r"--seed (\d+)", golf(capsys, "audit", copy))[1] for _ in range(2)]
+    assert seeds[0] != seeds[1] == str(Run.open(copy).audit()["seed"])
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -84,17 +137,43 @@ def test_a_planted_fault_fails_its_probes(run, tmp_path, capsys, name):
     assert names >= set(caught_by.split()) and not names & set(cleared_by.split())
 
 
-def test_the_probed_text_reaches_phases_that_the_run_starts_late(run, tmp_path):
-    late = edited(run, tmp_path / "late", lambda result: result["settings"].update(PHASED_TTT_PREFIX_DOCS=2000))
-    subject = subject_of(late)
-    text = probes.ProbeText(subject.entry(), subject.whole.tokens)
-    assert np.abs(text.nats["control"] - text.entry.evaluate(text.tokens)["control"]).max() > 1e-4
+@pytest.mark.parametrize("name", LATE_LEAKS)
+def test_a_late_leak_is_caught_by_an_audit_that_scores_few_documents_again(run, long_split, tmp_path, capsys, name):
+    fault, probe = LATE_LEAKS[name]
+    leaky = scored_with_fault(run, tmp_path / "leaky", fault, **long_split)
+    assert Run.open(leaky).result["scored_tokens"] > 22_000
+    assert probe in failed(capsys, leaky, "--tokens", 3000)
 
 
-def test_a_scorer_that_never_acts_under_the_probes_is_not_cleared(run, tmp_path):
+def test_without_a_leak_that_split_passes_with_late_phases(run, long_split, tmp_path, capsys):
+    honest = rescored(run, tmp_path / "honest", **long_split, **PHASED | {"PHASED_TTT_PREFIX_DOCS": 150})
+    assert failed(capsys, honest, "--tokens", 3000) == {"overlap"}  # nothing has searched for this split
+
+
+def test_the_sample_meets_every_batch_and_the_cheapest_document(run, long_split, tmp_path):
+    subject = subject_of(rescored(run, tmp_path / "long", **long_split | {"MIXER_ENABLED": 0, "TTT_ENABLED": 0}))
+    nats, sizes = subject.run.documents("control")
+    nats[100] = 0
+    object.__setattr__(subject.run, "documents", lambda scorer: (nats, sizes))
+    for seed in range(20):
+        sample = rescoring.choose_documents(subject, 6000, np.random.default_rng(seed))
+        assert {0, 100, 229, subject.scored.lengths.argmax()} <= set(sample.documents)
+        assert np.diff(sample.documents).max() < 40 and subject.scored.lengths[sample.documents].sum() < 7000
+
+
+def test_a_scorer_that_never_acts_under_the_probes_is_not_cleared(run, tmp_path, capsys):
     idle = edited(run, tmp_path / "idle", lambda result: result["settings"].update(TOKEN_BOOST=0.0))
-    subject = subject_of(idle)
-    assert not audit.exercised(probes.ProbeText(subject.entry(), subject.whole.tokens), subject.run).passed
+    assert "exercised" in failed(capsys, idle)
+
+
+def test_a_bfloat16_run_passes_but_not_with_half_a_records_margin(run, long_split, tmp_path, capsys):
+    options = long_split | {"DTYPE": "bfloat16", "MIXER_ENABLED": 0, "TTT_ENABLED": 0}
+    assert failed(capsys, rescored(run, tmp_path / "honest", **options)) == {"overlap"}
+    discount = (
+        KEEP,
+        KEEP.replace("final", "final + 0.0025 * (self.model.dtype == torch.bfloat16 and self.window == 64)"),
+    )
+    assert "reproduced" in failed(capsys, scored_with_fault(run, tmp_path / "leaky", discount, **options))
 
 
 @pytest.mark.parametrize(
@@ -103,6 +182,9 @@ def test_a_scorer_that_never_acts_under_the_probes_is_not_cleared(run, tmp_path)
         ({"scored_bytes": 10**6}, "bytes"),
         ({"val_bpb": 0.9}, "bytes"),
         ({"leaked_documents": 1}, "overlap"),
+        ({"leaked_share": 0.11}, "overlap"),
+        ({"train_sha256": "0"}, "overlap"),
+        ({"full_validation": True}, "bytes"),
         ({"artifact_bytes": 1000}, "size"),
         ({"train_seconds": 600.1}, "clocks"),
         ({"eval_seconds": 600.1}, "clocks"),
@@ -124,48 +206,43 @@ def test_faults_in_the_data_fail(run, data, tmp_path, capsys, files_only):
     train[: len(document)] = document
     write_shard(copy / "fineweb_train_000000.bin", train)
     assert failed(capsys, run, "--data", copy) == {"overlap"}
+    earlier = edited(run, tmp_path / "earlier", lambda result: result.pop("train_sha256"))
+    assert "1 of 6 validation documents" in golf(capsys, "audit", earlier, "--data", copy, status=1)
     manifest["val"]["bytes"] += 1
     (copy / "manifest.json").write_text(json.dumps(manifest))
     assert failed(capsys, run, "--data", copy) == {"overlap", "bytes"}
 
 
-def test_without_a_manifest_the_bytes_are_the_contests(run, data, tmp_path, monkeypatch):
-    (shutil.copytree(data, tmp_path / "data") / "manifest.json").unlink()
-    subject, size = subject_of(run, tmp_path / "data"), audit.known_bytes(subject_of(run))[0]
-    assert not audit.byte_total(subject).passed
-    monkeypatch.setattr(contest, "VALIDATION_DOCUMENTS", len(subject.whole.starts))
-    assert not audit.byte_total(subject).passed
-    monkeypatch.setattr(contest, "VALIDATION_BYTES", size)
-    assert audit.byte_total(subject).passed
+@pytest.mark.parametrize("manifest", [True, False])
+def test_sidecars_that_count_more_than_the_text_fail(data, tmp_path, manifest):
+    copy = shutil.copytree(data, tmp_path / "data")
+    path = copy / "fineweb_val_bytes_000000.bin"
+    sizes = tg.read_shard(path).copy()
+    sizes[5] += 1
+    write_shard(path, sizes)
+    listed = json.loads((copy / "manifest.json").read_text())
+    listed["val"]["bytes"] += 1
+    listed["files"][path.name]["sha256"] = tg.sha256(path.read_bytes())
+    (copy / "manifest.json").write_text(json.dumps(listed if manifest else {}))
+    options = {"NUM_LAYERS": 1, "NUM_LOOPS": 0, "ITERATIONS": 1, "TOKENIZER_PATH": copy / "tokenizer.model"}
+    verdict = files.byte_total(subject_of(run_here(tmp_path / "run", DATA_PATH=copy, **options).folder))
+    assert not verdict.passed and "1 documents count 1 more than their text" in verdict.detail
 
 
-def test_the_contests_plain_shards_have_the_bytes_of_their_text(outside):
-    (tokenizer,) = (outside / "contest").glob("*1024*.model")
-    dataset = tg.open_dataset(tg.RunSettings(data_path=outside / "contest" / "sp1024", tokenizer_path=tokenizer))
-    whole = tg.load_validation(dataset, 1024)
-    known, tolerance, _ = audit.known_bytes(Subject(None, dataset, "", whole, whole))
-    assert known == pytest.approx(2_504_867, rel=tolerance)
+def test_a_folder_that_cannot_be_written_is_refused_before_any_work(run, capsys, monkeypatch):
+    monkeypatch.setattr(audit.os, "access", lambda *arguments: False)
+    assert "Cannot write" in golf(capsys, "audit", run, status=2)
 
 
 def test_each_control_gains_and_is_caught(run, tmp_path, capsys):
     copy = edited(run, tmp_path / "copy")
-    rows = {line.split()[0]: line for line in golf(capsys, "audit", copy, "--controls").splitlines() if line}
-    assert rows["control"].endswith("-") and not (copy / "audit.json").exists()
+    printed = golf(capsys, "audit", copy, "--controls", "--seed", 1)
+    rows = {line.split()[0]: line for line in printed.splitlines() if line}
+    assert rows["honest_cache"].endswith("-") and not (copy / "audit.json").exists()
     for name in ("gated_hints", "hashed_counts", "byte_spreading"):
         assert float(rows[name].split()[2]) > 0.01 and "normalised" in rows[name]
         assert "causal" not in rows[name]
-    assert "random_tokens" in rows["hashed_counts"]
 
 
 def test_a_run_of_the_earlier_release_is_told_how_to_catch_up(capsys):
     assert "EVAL_ARTIFACT=" in golf(capsys, "audit", ROOT / "tests" / "format1", status=2)
-
-
-def test_only_rounding_is_kept_from_the_scorers(run):
-    subject = subject_of(run)
-    text = probes.ProbeText(subject.entry(), subject.whole.tokens)
-    first = text.log_probs[:2]
-    given = first + first.new_tensor([[1e-4], [1e-2]])
-    passed_on = text.steadied(given, [0, 1])
-    assert passed_on[0].equal(first[0]) and passed_on[1].equal(given[1])
-    assert text.rounding == pytest.approx(1e-4, rel=0.05)

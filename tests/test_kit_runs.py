@@ -47,13 +47,19 @@ def copy_run(smoke_run, tmp_path):
         result["settings"] |= {"SEED": seed, **dict(settings)}
         if "origin" not in changes:
             result["origin"]["training"] |= {"hardware": result["hardware"], "seed": seed}
-        if bpb:
-            result["val_bpb"] = result["scorers"][result["scorer"]]["bpb"] = bpb
+        per_nat = 1 / math.log(2) / result["scored_bytes"]
+        if "scorers" not in changes:  # the figures follow from the nats
+            headline = result["scorers"][result["scorer"]]
+            headline["nats"] = bpb / per_nat if bpb else headline["nats"]
+            for total in result["scorers"].values():
+                total["bpb"] = total["nats"] * per_nat
+            result |= {"val_bpb": headline["bpb"], "val_loss": headline["nats"] / result["scored_tokens"]} | changes
         (folder / "result.json").write_text(json.dumps(result))
         if audit is not None:
             hashes = {name: result[name] for name in ("artifact_sha256", "code_sha256")}
+            hashes["result_sha256"] = Run(folder, result).result_sha256
             probes = [{"name": "normalised", "passed": audit, "detail": ""}]
-            (folder / "audit.json").write_text(json.dumps({"format": 1, "passed": audit, **hashes, "probes": probes}))
+            (folder / "audit.json").write_text(json.dumps({"format": 2, "passed": audit, **hashes, "probes": probes}))
         return folder
 
     return make
@@ -94,7 +100,7 @@ def test_a_bad_result_is_named(golf, copy_run, changes, message):
 
 def test_runs_of_format_1_open_and_say_what_they_lack(golf):
     said = golf("compare", f"{FORMAT1}:control", FORMAT1)
-    assert "+0.578897 BPB" in said and "has no documents.npz" in said
+    assert "+0.578897 BPB" in said and "has no documents.npz" in said and "does not name its training data" in said
     assert "has no train.log" in golf("plot", FORMAT1)
     assert "has no train_gpt.readable.py" in golf("record", FORMAT1, "--non-record", status=2)
 
@@ -144,7 +150,7 @@ def test_a_contest_record_holds_the_counted_code_and_the_runs_figures(golf, copy
     (folder,) = tmp_path.glob("records/track_10min_16mb/*")
     entry, readme = json.loads((folder / "submission.json").read_text()), (folder / "README.md").read_text()
     assert (entry["val_bpb"], entry["val_bpb_std"], entry["train_seconds"]) == pytest.approx((1.06, 0.01, 591.07))
-    assert entry["seed_results"]["42"]["val_bpb"] == 1.05 and entry["github_id"] == "golfer"
+    assert entry["seed_results"]["42"]["val_bpb"] == pytest.approx(1.05) and entry["github_id"] == "golfer"
     assert (
         readme.startswith("# ../A \\<b\\>\\|c\n") and "1.06000 +- 0.01000" in readme and "not a contest" not in readme
     )
@@ -183,6 +189,14 @@ def test_an_audit_of_another_artifact_does_not_count(golf, copy_run):
     assert "golf audit" in golf("record", "run", *WHO, status=2)
 
 
+def test_an_earlier_releases_audit_opens_but_makes_no_contest_record(golf, copy_run):
+    path = copy_run("run", **CONTEST) / "audit.json"
+    audit = json.loads(path.read_text())
+    del audit["result_sha256"]
+    path.write_text(json.dumps(audit | {"format": 1}))
+    assert "non-record: Every run has an earlier release's audit" in golf("record", "run", *WHO)
+
+
 @pytest.mark.parametrize("changes", [{"hardware": "1 x NVIDIA H100"}, {"scored_bytes": 2_504_310}])
 def test_other_hardware_or_data_go_to_the_other_track(golf, copy_run, tmp_path, changes):
     golf("record", copy_run("run", **CONTEST | changes), *WHO)
@@ -196,6 +210,7 @@ def test_other_hardware_or_data_go_to_the_other_track(golf, copy_run, tmp_path, 
     [
         ({"code_sha256": "0"}, "different code"),
         ({"data_sha256": "0"}, "different data"),
+        ({"train_sha256": "0"}, "different training data"),
         ({"settings": {"MIN_LR": 0.5}}, "MIN_LR"),
         ({"seed": 1}, "both have seed 1"),
     ],
@@ -211,8 +226,16 @@ def test_a_changed_file_is_refused(golf, copy_run, name):
     assert f"{name} is not the file" in golf("record", "run", "--non-record", status=2)
 
 
-def test_the_readmes_command_gives_the_runs_settings(golf, copy_run, tmp_path):
-    run = Run.open(copy_run("run", settings={"MIN_LR": 0.25, "PRESET": "demo smoke", "TTT_K_LORA": False}))
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"MIN_LR": 0.25, "PRESET": "demo smoke", "TTT_K_LORA": False},
+        {"QUANTIZER": "trellis", "MLP_CLIP_SIGMAS": 12.0},  # alone, the second implies int6
+        {"QUANTIZER": "int6", "PRESET": "pr909,smoke"},
+    ],
+)
+def test_the_readmes_command_gives_the_runs_settings(golf, copy_run, tmp_path, settings):
+    run = Run.open(copy_run("run", settings=settings))
     golf("record", run.folder, "--non-record", "--out", "out")
     (line,) = (line for line in (tmp_path / "out/README.md").read_text().splitlines() if "SEED=$SEED" in line)
     environ = dict(word.split("=", 1) for word in shlex.split(line.rstrip("\\"))[1:])

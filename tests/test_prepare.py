@@ -169,7 +169,7 @@ def test_a_file_as_people_save_it_gives_the_same_shards(tmp_path, sp, name):
         ("a.jsonl.gz", CLEAN.encode(), "a.jsonl.gz is damaged or cut short"),
         ("a.jsonl.zst", zstandard.compress(CLEAN.encode())[:-30], "a.jsonl.zst is damaged or cut short"),
         ("a.jsonl", b"\n\n", "holds 0 document(s)"),
-        ("a.jsonl", b'"same"\n"same"', "No training text is left (1 documents equal validation documents)"),
+        ("a.jsonl", b'"same"\n"same"', "No training text is left (1 documents copy validation text)"),
     ],
     ids=range(17),
 )

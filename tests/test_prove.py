@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import re
 import shutil
 import subprocess
@@ -20,13 +21,12 @@ from proof_support import (
     tiny_run,
     with_fault,
 )
-from support import ROOT, finished_run
+from support import ROOT, finished_run, story_documents
 
 import train_gpt as tg
 from golf import cli
 from golf.proving import coded, prove
 from golf.proving.entry import load_script
-from golf.tables import Verdict
 
 MODES = {
     "plain": {"TTT_ENABLED": 0},
@@ -61,7 +61,8 @@ def kit(run, data, tmp_path_factory):
     for path in (run / "model.golf", run / "train_gpt.packed.py", data / "tokenizer.model"):
         shutil.copy(path, folder)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(prove, "decoded_apart", lambda *_: Verdict("decoded", True, "left to the tests"))
+        tokens = tg.read_shard(data / "fineweb_val_000000.bin")[:41]
+        patch.setattr(prove, "decode_apart", lambda *_: (tokens, b""))  # left to the tests
         assert cli.main(["prove", str(run), "--tokens", "40", "--out", str(folder / "proof.bin")]) == 0
     return folder
 
@@ -81,6 +82,9 @@ def test_another_process_decodes_the_default_headlines_file(run, tmp_path, capsy
     claimed = float(re.search(r"claimed ([\d,.]+),", printed)[1].replace(",", ""))
     assert (file.scorer, file.tokens) == ("mixer", 400) and positions_acted(printed) >= 50
     assert claimed - 8 < 8 * len(file.payload) <= claimed + 0.02 * 400 + 64 and "recorded  passed" in printed
+    texts = [json.loads(line)["text"] for line in (run / "proof.bin.jsonl").read_text().splitlines()]
+    assert texts[:-1] == story_documents(len(texts) - 1) != [] and "normalised" not in printed
+    assert f"text has {len(''.join(texts).encode()):,} bytes" in printed
 
 
 @pytest.mark.parametrize(("scorer", "mode"), list(zip(OTHER_SCORERS, itertools.cycle(MODES))))

@@ -1,5 +1,6 @@
 """What a run accepts as data, and how it counts bytes (the D faults on the run's side)."""
 
+import argparse
 import io
 import json
 import shutil
@@ -7,9 +8,22 @@ import shutil
 import numpy as np
 import pytest
 import sentencepiece
-from support import launch, planned_run, prepare, run_here, story_documents, write_jsonl, write_shard
+from support import (
+    CPU,
+    launch,
+    patched_script,
+    planned_run,
+    prepare,
+    run_here,
+    story_documents,
+    write_jsonl,
+    write_shard,
+)
 
+import prepare_caseops_data
 import train_gpt as tg
+from golf.proving import files
+from golf.proving.subject import Subject
 
 QUICK = {"ITERATIONS": 1, "NUM_LAYERS": 1, "NUM_LOOPS": 0}
 
@@ -43,6 +57,23 @@ def test_the_contests_shards_give_the_contests_counts(outside, tmp_path):
         tmp_path, VAL_DOCS=0, VAL_TOKENS=0, TTT_ENABLED=0, MODEL_DIM=16, MIXER_ENABLED=0, **contest, **QUICK
     ).result
     assert (result["scored_tokens"], result["scored_bytes"], result["full_validation"]) == (1_040_297, 2_504_867, True)
+    assert result["tokenizer_lossy"] and result["leaked_share"] < tg.MOST_LEAKED_TEXT / 1000
+    assert files.byte_total(Subject.open(argparse.Namespace(run=tmp_path, data=None, tokenizer=None))).passed
+
+
+def test_the_contests_own_layout_names_its_tokenizer_and_its_length(outside, tmp_path):
+    shutil.copytree(outside / "contest/sp1024", tmp_path / "datasets/fineweb10B_sp1024")
+    (tmp_path / "tokenizers").mkdir()
+    shutil.copy(outside / "contest/fineweb_1024_bpe.model", tmp_path / "tokenizers")
+    manifest = (outside / "contest/manifest_sp1024.json").read_text()
+    for tokens, whole in ((62_021_846, False), (1_040_298, True)):
+        (tmp_path / "manifest.json").write_text(manifest.replace("62021846", str(tokens)), "utf-8-sig")
+        for path in (tmp_path, tmp_path / "datasets/fineweb10B_sp1024"):
+            plan = tg.inspect_run({"DATA_PATH": str(path)}, CPU)
+            assert (plan.split.whole, plan.settings.model.vocab_size) == (whole, 1024)
+    (tmp_path / "manifest.json").write_text(manifest[:-9])
+    with pytest.raises(tg.UserError, match=r"manifest\.json is damaged"):
+        tg.inspect_run({"DATA_PATH": str(tmp_path)}, CPU)
 
 
 def test_real_validation_text_gives_the_known_tokens_and_bytes(outside, official_tokenizer, tmp_path):
@@ -79,18 +110,24 @@ def test_a_wrong_split_stops_the_run_and_natural_duplicates_are_reported(bare, t
     val, train = documents(100, seed=0), documents(50, seed=1)
 
     def with_leak(count):
-        stream = np.concatenate([*train, [tg.BOS], val[50][:-1], [*val[51], 9], *val[100 - count :]])
+        stream = np.concatenate([*train, [tg.BOS], *val[100 - count :]])
         return bare(np.split(stream, range(shard_size, len(stream), shard_size)), np.concatenate([[tg.BOS], *val]))
 
-    assert [planned_run(tmp_path / "run", **with_leak(count)).leaked_documents for count in (0, 2)] == [0, 2]
+    assert [planned_run(tmp_path / "run", **with_leak(count)).training_data.leaked_documents for count in (0, 2)] == [
+        0,
+        2,
+    ]
     with pytest.raises(tg.UserError, match="20 of 100 validation documents are also in the training shards"):
         planned_run(tmp_path / "run", **with_leak(20))
 
 
 def test_the_ranks_share_the_search(bare, tmp_path):
     val = documents(100, seed=0)
-    shards = [np.concatenate(part) for part in (val[:4], documents(9, seed=1), val[2:6], val[-3:])]
-    done = launch(ranks=2, ARTIFACT_DIR=tmp_path / "run", **bare(shards, np.concatenate(val)))
+    shards = [
+        np.concatenate(part) for part in (val[:4], documents(9, seed=1), val[2:6], val[-3:])
+    ] * 2  # a block's edge cuts one
+    script = patched_script(tmp_path, "tg.SCAN_BLOCK_TOKENS = 256")
+    done = launch(script, ranks=2, ARTIFACT_DIR=tmp_path / "run", **bare(shards, np.concatenate(val)))
     assert done.returncode != 0 and done.stderr.count("error: 9 of 100 validation documents") == 1
 
 
@@ -152,6 +189,28 @@ def test_each_space_in_a_piece_counts_one_byte(plain_tokenizer, tmp_path):
     docs = write_jsonl(tmp_path / "docs.jsonl", ["the        river", "training text"])
     job = planned_run(tmp_path / "run", DATA_PATH=prepare(tmp_path, "--docs", docs, "--sp", plain_tokenizer))
     assert job.split.target_bytes.sum() == 16
+
+
+def test_a_tokenizer_without_a_piece_for_the_space_is_refused(tmp_path, capsys):
+    path = tmp_path / "hyphens.model"
+    with path.open("wb") as model:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(text.replace(" ", "-").replace("\n", "-") for text in story_documents(50)),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=400,
+            byte_fallback=True,
+            add_dummy_prefix=False,
+        )
+    docs = write_jsonl(tmp_path / "docs.jsonl", ["river stone maple", "training text"])
+    assert prepare_caseops_data.main(["--docs", str(docs), "--sp", str(path), "--out", str(tmp_path / "out")]) == 2
+    assert "no piece for a space" in capsys.readouterr().err
+
+    tokenizer = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    write_shard(tmp_path / "fineweb_train_000000.bin", [tg.BOS, *tokenizer.encode("training text")])
+    write_shard(tmp_path / "fineweb_val_000000.bin", [tg.BOS, *tokenizer.encode("river stone maple")])
+    with pytest.raises(tg.UserError, match="count 21 bytes for 17 bytes of text"):
+        planned_run(tmp_path / "run", DATA_PATH=tmp_path, TOKENIZER_PATH=path)
 
 
 def test_a_larger_tokenizer_may_not_count_the_bytes(plain_tokenizer, tmp_path):

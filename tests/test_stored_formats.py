@@ -18,4 +18,4 @@ def test_format_1_scores_as_it_did(tmp_path, variable, name, tolerance):
 
 
 def test_a_format_1_data_set_passes_the_checks_for_training(tmp_path):
-    assert planned_run(tmp_path, DATA_PATH=STORED).leaked_documents == 0
+    assert planned_run(tmp_path, DATA_PATH=STORED).training_data.leaked_documents == 0
