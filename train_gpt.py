@@ -2144,6 +2144,7 @@ class DocumentReader:
         self.matrices = [cast(Layer, layer).matrices(self.model.dtype) for layer in self.model.layers]
         self.past: list[Any] = []  # under TTT_RECOMPUTE: by visit, the keys and values up to the chunk
         self.caches: list[KVCache] = []  # by visit, those of the last forward pass
+        self.loras: Sequence[LoRA | None] = [None] * (len(evaluator.visits) + 1)  # by visit, and for the head
 
     def predict(self, ids: Tensor, scored: int, keep_keys: bool = False) -> Tensor:
         """ln p [B, scored, V] after each of the last `scored` tokens of the windows ids [B, T]."""
@@ -2155,6 +2156,8 @@ class DocumentReader:
             caches = [KVCache(past[:, : len(ids), -earlier:][:, :, :cached].contiguous()) for past in self.past]
         elif keep_keys or self.evaluator.score.ttt_uses_kv_cache:
             caches = [KVCache(None) for _ in self.evaluator.visits]
+        if self.adapters:
+            self.loras = self.adapters.attach(len(ids), self.model.dtype)
         return self.run_model(ids, scored, cached, caches)
 
     def predict_next(self, ids: Tensor) -> Tensor:
@@ -2166,7 +2169,7 @@ class DocumentReader:
 
     def run_model(self, ids: Tensor, scored: int, cached: int, caches: list[KVCache]) -> Tensor:
         visits = self.evaluator.visits
-        loras = self.adapters.attach(len(ids), self.model.dtype) if self.adapters else [None] * (len(visits) + 1)
+        loras = self.loras
         self.caches = caches
         attachments = [
             Attachments(lora=loras[visit], kv_cache=caches[visit] if caches else None, matrices=self.matrices[index])
@@ -2485,7 +2488,7 @@ class StepwiseScorer:
     def offer(self) -> Losses:
         """By scorer, the loss [V] that each token would cost as the next target."""
         known = self.tokens[: self.position + 1]
-        log_probs = self.predict(known)
+        log_probs = self.predict(known).clone()  # out of inference mode, since a scorer may learn from it
         position = torch.full((1,), self.position, device=log_probs.device)
         self.log_probs = self.evaluator.inspector(log_probs, position, torch.ones_like(position, dtype=torch.bool))
         every_token = np.arange(log_probs.size(1), dtype=np.uint16)[None]
@@ -2503,7 +2506,7 @@ class StepwiseScorer:
             self.open_document(known)
         elif self.position - self.document_start == self.chunk.end:
             self.next_chunk(known)
-        with torch.no_grad():
+        with torch.inference_mode():
             if self.position - self.document_start == self.chunk.begin:
                 return self.reader.predict(self.window(known), 1, keep_keys=True)[0]
             return self.reader.predict_next(self.window(known))[0]

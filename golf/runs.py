@@ -222,17 +222,25 @@ class Run:
         found = re.findall(r"^step:(\d+)/\d+ train_loss:(\d+\.\d+) ", self.log(), re.MULTILINE)
         return dict(sorted({int(step): float(loss) for step, loss in found}.items()))
 
-    def documents(self, scorer: str) -> tuple[np.ndarray, np.ndarray]:
-        """Each document's nats under the scorer, and its bytes."""
+    def read_documents(self, scorer: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each document's nats under the scorer, and its bytes, whether or not they add up to the result's."""
         path = self.path("documents.npz", "To get one, score its model.golf again with EVAL_ARTIFACT.")
         try:
             with np.load(path) as stored:
                 nats, sizes = stored[scorer], stored["bytes"]
-            if not math.isclose(nats.sum(), self.result["scorers"][scorer]["nats"], rel_tol=1e-9):
-                raise ValueError("another total")
+            tg.require(nats.shape == sizes.shape == (self.result["scored_documents"],), "shape")
         except (zipfile.BadZipFile, ValueError, KeyError, EOFError):
             raise tg.UserError(f"{path} is not the file that result.json describes. Copy it again.") from None
         return nats, sizes
+
+    def documents_add_up(self, scorer: str) -> bool:
+        return math.isclose(self.read_documents(scorer)[0].sum(), self.result["scorers"][scorer]["nats"])
+
+    def documents(self, scorer: str) -> tuple[np.ndarray, np.ndarray]:
+        if not self.documents_add_up(scorer):
+            path = self.folder / "documents.npz"
+            raise tg.UserError(f"{path} is not the file that result.json describes. Copy it again.")
+        return self.read_documents(scorer)
 
     def audit(self) -> dict[str, Any] | None:
         """What `golf audit` found, or None if it has not seen this result. Format 1 names only the two files."""

@@ -154,11 +154,12 @@ def test_the_sample_meets_every_batch_and_the_cheapest_document(run, long_split,
     subject = subject_of(rescored(run, tmp_path / "long", **long_split | {"MIXER_ENABLED": 0, "TTT_ENABLED": 0}))
     nats, sizes = subject.run.documents("control")
     nats[100] = 0
-    object.__setattr__(subject.run, "documents", lambda scorer: (nats, sizes))
+    object.__setattr__(subject.run, "read_documents", lambda scorer: (nats, sizes))
     for seed in range(20):
         sample = rescoring.choose_documents(subject, 6000, np.random.default_rng(seed))
         assert {0, 100, 229, subject.scored.lengths.argmax()} <= set(sample.documents)
         assert np.diff(sample.documents).max() < 40 and subject.scored.lengths[sample.documents].sum() < 7000
+    assert subject.scored.lengths.argmax() in rescoring.choose_documents(subject, 9, np.random.default_rng(0)).documents
 
 
 def test_a_scorer_that_never_acts_under_the_probes_is_not_cleared(run, tmp_path, capsys):
@@ -171,7 +172,7 @@ def test_a_bfloat16_run_passes_but_not_with_half_a_records_margin(run, long_spli
     assert failed(capsys, rescored(run, tmp_path / "honest", **options)) == {"overlap"}
     discount = (
         KEEP,
-        KEEP.replace("final", "final + 0.0025 * (self.model.dtype == torch.bfloat16 and self.window == 64)"),
+        KEEP.replace("final", "final + 0.0025 * (self.model.dtype == torch.bfloat16)"),
     )
     assert "reproduced" in failed(capsys, scored_with_fault(run, tmp_path / "leaky", discount, **options))
 

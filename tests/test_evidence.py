@@ -93,7 +93,7 @@ def test_a_score_that_was_edited_after_its_audit_is_refused(data, tmp_path, caps
     (run.folder / "result.json").write_text(json.dumps(result | {"val_loss": nats / result["scored_tokens"]}))
     assert "has not been through golf audit with this result" in golf(capsys, "record", run.folder, status=2)
     assert "has not been through" in golf(capsys, "compare", tmp_path / "honest/seed1337", run.folder)
-    assert "not the file that result.json describes" in golf(capsys, "audit", run.folder, status=2)
+    assert "the documents of control have other nats" in golf(capsys, "audit", run.folder, status=1)
 
 
 def test_a_lossy_tokenizer_is_named_everywhere_and_not_compared_with_a_lossless_one(tmp_path, capsys):

@@ -1,13 +1,15 @@
 """golf prove and golf decode: a real file, decoded by a real process, and refused when anything differs."""
 
 import dataclasses
+import io
 import itertools
 import json
 import re
 import shutil
-import subprocess
+import sys
 import types
 
+import constriction
 import numpy as np
 import pytest
 from proof_support import (
@@ -46,12 +48,19 @@ def run(data, tmp_path_factory):
 def decodes_here(monkeypatch):
     """The decoder's command, in its own folder but in this process, which saves starting one."""
 
-    def run_command(command, cwd, **_):
-        with monkeypatch.context() as inside:
-            inside.chdir(cwd)
-            return subprocess.CompletedProcess(command, cli.main(command[3:]))
+    class Process:
+        def __init__(self, command, cwd, **_):
+            self.command, self.cwd, self.stdin = command, cwd, io.BytesIO()
 
-    monkeypatch.setattr(prove, "subprocess", types.SimpleNamespace(run=run_command, DEVNULL=None))
+        def communicate(self):
+            with monkeypatch.context() as inside:
+                inside.chdir(self.cwd)
+                inside.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(self.stdin.getvalue())))
+                self.returncode = cli.main(self.command[3:])
+
+        kill = wait = lambda self: None
+
+    monkeypatch.setattr(prove, "subprocess", types.SimpleNamespace(Popen=Process))
 
 
 @pytest.fixture(scope="module")
@@ -60,10 +69,7 @@ def kit(run, data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("kit")
     for path in (run / "model.golf", run / "train_gpt.packed.py", data / "tokenizer.model"):
         shutil.copy(path, folder)
-    with pytest.MonkeyPatch.context() as patch:
-        tokens = tg.read_shard(data / "fineweb_val_000000.bin")[:41]
-        patch.setattr(prove, "decode_apart", lambda *_: (tokens, b""))  # left to the tests
-        assert cli.main(["prove", str(run), "--tokens", "40", "--out", str(folder / "proof.bin")]) == 0
+    assert cli.main(["prove", str(run), "--tokens", "40", "--out", str(folder / "proof.bin")]) == 0
     return folder
 
 
@@ -118,6 +124,19 @@ def test_decode_gives_the_validation_tokens(kit, data, tmp_path, capsys):
     golf(capsys, "decode", kit / "proof.bin", "--out", tmp_path / "tokens")
     assert np.array_equal(np.fromfile(tmp_path / "tokens", "<u2"), tg.read_shard(data / "fineweb_val_000000.bin")[:41])
     assert "new file" in golf(capsys, "decode", kit / "proof.bin", "--out", tmp_path / "tokens", status=2)
+
+
+def test_a_payload_decodes_while_it_arrives_as_it_does_whole():
+    rng = np.random.default_rng(0)
+    for _ in range(30):
+        chances = rng.dirichlet(np.full(50, rng.choice([0.01, 1])), rng.integers(1, 3000))
+        tokens = np.array([0, *((row.argmax(), rng.integers(50))[int(rng.random() < 0.3)] for row in chances)])
+        tables = [constriction.stream.model.Categorical(row, perfect=False) for row in chances]
+        whole = constriction.stream.queue.RangeEncoder()
+        for token, table in zip(tokens[1:].tolist(), tables, strict=True):
+            whole.encode(token, table)
+        decoder = coded.ArrivingDecoder(io.BytesIO(whole.get_compressed().tobytes()))
+        assert [decoder.decode(table) for table in tables] == tokens[1:].tolist()
 
 
 def test_any_damage_to_the_file_is_refused(kit):

@@ -69,8 +69,6 @@ def run(args: argparse.Namespace) -> int:
     path = audited.folder / "audit.json"
     if not os.access(audited.folder, os.W_OK):
         raise tg.UserError(f"Cannot write {path}. Copy the run to a folder that you may write in.")
-    for scorer in audited.bpbs:  # a missing or altered file should stop us before the probes take their time
-        audited.documents(scorer)
 
     started = time.perf_counter()
     of_files = [files.byte_total(subject), files.overlap(subject), *files.limits(audited)]

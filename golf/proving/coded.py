@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import constriction
 import numpy as np
@@ -20,6 +21,8 @@ from golf.proving.entry import Entry
 
 MAGIC, FORMAT = b"GPRF", 1
 TABLE_TOTAL = 2**28  # finer than the coder's 24 bits
+OPEN_WORDS = 4  # an encoder's last words may still change, and a decoder reads as far ahead
+TOKENS_A_SENDING = 32
 
 
 @dataclass(frozen=True)
@@ -90,19 +93,60 @@ def code_tokens(
         return entry.walk(count, reveal, label), losses, digest.hexdigest()
 
 
-def encode(entry: Entry, scorer: str, tokens: np.ndarray) -> tuple[bytes, tg.Losses, str]:
-    """The payload of all tokens after the first, which is always BOS; their losses; and the hash of the tables."""
+def encode(
+    entry: Entry, scorer: str, tokens: np.ndarray, send: Callable[[bytes], None]
+) -> tuple[bytes, tg.Losses, str]:
+    """The payload of all tokens after the first, which is always BOS; their losses; and the hash of the tables.
+
+    `send` gets the payload piece by piece as it is made, so that a decoder can work alongside.
+    """
     encoder = constriction.stream.queue.RangeEncoder()
+    sent = bytearray()
+
+    def send_all_but(open_words: int) -> None:
+        words = encoder.get_compressed().astype("<u4")
+        piece = words[len(sent) // 4 : max(0, len(words) - open_words)].tobytes()
+        sent.extend(piece)
+        send(piece)
 
     def next_token(at: int, table: Any) -> int:
         encoder.encode(int(tokens[at + 1]), table)
+        if at % TOKENS_A_SENDING == 0:
+            send_all_but(OPEN_WORDS)
         return int(tokens[at + 1])
 
     _, losses, tables_sha256 = code_tokens(entry, scorer, len(tokens) - 1, next_token, "encoding")
-    return encoder.get_compressed().astype("<u4").tobytes(), losses, tables_sha256
+    send_all_but(0)
+    return bytes(sent), losses, tables_sha256
 
 
-def decode(entry: Entry, coded: Coded) -> np.ndarray:
+class ArrivingDecoder:
+    """A range decoder of a payload that is still being written. constriction's own must have all its words, so a new
+    one is made whenever more are needed, and moved to where the decoded tokens, encoded again, have got to.
+    """
+
+    def __init__(self, payload: IO[bytes]) -> None:
+        self.payload = payload
+        self.words = np.zeros(0, np.uint32)
+        self.mirror = constriction.stream.queue.RangeEncoder()
+        self.has_ended = False
+
+    def decode(self, table: Any) -> int:
+        position, state = self.mirror.pos()
+        if len(self.words) < position + OPEN_WORDS and not self.has_ended:
+            wanted = 4 * (2 * OPEN_WORDS + position // 64)  # bytes; more as it goes, so that copying stays cheap
+            piece = self.payload.read(wanted)
+            self.has_ended = len(piece) < wanted
+            self.words = np.append(self.words, np.frombuffer(piece, "<u4"))
+            self.decoder = constriction.stream.queue.RangeDecoder(self.words)
+            self.decoder.seek(position, state)
+        token = int(self.decoder.decode(table))
+        self.mirror.encode(token, table)
+        return token
+
+
+def decode(entry: Entry, coded: Coded, arriving: IO[bytes] | None = None) -> np.ndarray:
+    """`arriving` stands for the payload of a file that is not finished, and has no hash of its tables yet."""
     there, here = coded.arithmetic, arithmetic(entry)
     mismatch = tg.RunError(
         "The decoder's probabilities are not the encoder's, so nothing is decoded. The file was coded with "
@@ -111,15 +155,15 @@ def decode(entry: Entry, coded: Coded) -> np.ndarray:
     )
     if there["device"] != here["device"]:
         raise mismatch
-    decoder = constriction.stream.queue.RangeDecoder(np.frombuffer(coded.payload, "<u4").astype(np.uint32))
+    decoder = ArrivingDecoder(arriving or io.BytesIO(coded.payload))
 
     def next_token(at: int, table: Any) -> int:
         try:
-            return int(decoder.decode(table))
-        except AssertionError:  # constriction's word for bits that no token could have given
+            return decoder.decode(table)
+        except (AssertionError, ValueError):  # constriction's word for bits that no token could have given
             raise mismatch from None
 
     tokens, _, tables_sha256 = code_tokens(entry, coded.scorer, coded.tokens, next_token, "decoding")
-    if tables_sha256 != coded.tables_sha256:
+    if tables_sha256 != coded.tables_sha256 and not arriving:
         raise mismatch
     return tokens

@@ -1,6 +1,7 @@
 """Decode a file that golf prove wrote, with no data and no result.json. The script is executed."""
 
 import argparse
+import sys
 from pathlib import Path
 
 import sentencepiece
@@ -18,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", metavar="FILE", type=Path, help="default: tokenizer.model beside it")
     parser.add_argument("--out", metavar="FILE", type=Path, required=True, help="gets the tokens, as uint16")
     parser.add_argument("--text", metavar="FILE", type=Path, help="gets the documents, as JSON Lines")
+    parser.add_argument("--arriving", action="store_true", help=argparse.SUPPRESS)  # the payload, on standard input
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,7 +40,9 @@ def run(args: argparse.Namespace) -> int:
     if coded.needs["tokenizer"]:
         tokenizer = sentencepiece.SentencePieceProcessor(model_proto=needed("tokenizer", "tokenizer.model"))
         spellings = tg.token_spellings(tokenizer)
-    tokens = decode(open_entry(code, artifact, coded.settings, spellings), coded)
+    tokens = decode(
+        open_entry(code, artifact, coded.settings, spellings), coded, sys.stdin.buffer if args.arriving else None
+    )
     tg.write_whole(args.out, tokens.astype("<u2").tobytes())
     if args.text:
         tg.write_whole(args.text, as_json_lines(decode_documents(tokenizer, tokens)))

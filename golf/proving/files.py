@@ -39,8 +39,9 @@ def byte_total(subject: Subject) -> Verdict:
     sidecar = read_values(dataset.folder, "val_bytes")
     tokens = whole[: result["scored_tokens"] + 1]
     starts = np.flatnonzero(tokens[:-1] == tg.BOS)
-    counted = run.documents("control")[1]
+    counted = run.read_documents("control")[1]
     faults = [f"{figure} does not follow from the nats and the counts" for figure in run.contradictions()]
+    faults += [f"the documents of {name} have other nats" for name in run.bpbs if not run.documents_add_up(name)]
     is_whole = len(tokens) == len(whole) == (dataset.hosted_val_tokens or len(whole))
     if (
         tg.sha256(tokens) != result["data_sha256"]

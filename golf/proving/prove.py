@@ -1,6 +1,8 @@
 """Show that a run's score is a code length: compress validation text with it, and have another process decode it."""
 
 import argparse
+import contextlib
+import dataclasses
 import math
 import os
 import shutil
@@ -8,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 import numpy as np
 
@@ -30,23 +33,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FILE", type=Path, help="the coded file (default: RUN/proof.bin)")
 
 
-def decode_apart(subject: Subject, coded_file: Path) -> tuple[np.ndarray, bytes]:
-    """By a new process, in a folder that holds nothing but the counted files, the tokenizer and the coded file.
+class Decoder:
+    """A new process, in a folder that holds nothing but the counted files, the tokenizer and the coded file's header.
 
-    Return its tokens, and its text as JSON Lines. Both are empty if it fails, and the text is without a tokenizer.
+    It gets the payload through a pipe, and so decodes while the encoder still works.
     """
-    with tempfile.TemporaryDirectory() as folder:
+
+    def __init__(self, subject: Subject, header: Coded, folder: Path) -> None:
+        self.folder = folder
         given = {name: subject.run.path(name) for name in ("model.golf", "train_gpt.packed.py")}
-        command = [sys.executable, "-m", "golf", "decode", "proof.bin", "--out", "tokens"]
+        command = [sys.executable, "-m", "golf", "decode", "proof.bin", "--arriving", "--out", "tokens"]
         if subject.tokenizer_path:
             given["tokenizer.model"] = Path(subject.tokenizer_path)
             command += ["--text", "text"]
-        for name, path in (given | {"proof.bin": coded_file}).items():
-            shutil.copyfile(path, Path(folder, name))
-        if subprocess.run(command, cwd=folder, env=os.environ | with_this_golf(), stdout=subprocess.DEVNULL).returncode:
+        for name, path in given.items():
+            shutil.copyfile(path, folder / name)
+        (folder / "proof.bin").write_bytes(header.to_bytes())
+        environ = os.environ | with_this_golf()
+        self.process = subprocess.Popen(command, bufsize=0, cwd=folder, env=environ, stdin=PIPE, stdout=DEVNULL)
+
+    def send(self, piece: bytes) -> None:
+        assert self.process.stdin
+        with contextlib.suppress(BrokenPipeError):  # it has failed, which `results` will show
+            self.process.stdin.write(piece)
+
+    def results(self) -> tuple[np.ndarray, bytes]:
+        """Its tokens, and its text as JSON Lines. Both are empty if it failed, as the text is without a tokenizer."""
+        self.process.communicate()
+        if self.process.returncode:
             return np.zeros(0, "<u2"), b""
-        text = Path(folder, "text").read_bytes() if subject.tokenizer_path else b""
-        return np.fromfile(Path(folder, "tokens"), "<u2"), text
+        text = self.folder / "text"
+        return np.fromfile(self.folder / "tokens", "<u2"), text.read_bytes() if text.exists() else b""
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
 
 
 def against_text(subject: Subject, split: tg.Split, texts: list[str]) -> Verdict:
@@ -86,6 +107,19 @@ def check_output(path: Path) -> None:
         raise tg.UserError(f"{path} exists, and is not a coded file. Choose another --out.")
 
 
+def against_batches(payload: bytes, coder_losses: np.ndarray, batched_losses: np.ndarray) -> list[Verdict]:
+    coder = float(coder_losses.sum())
+    batched = float(batched_losses.sum())
+    apart = abs(coder - batched) / batched
+    bits = 8 * len(payload)
+    claimed = batched / math.log(2)
+    allowed = claimed + SPARE_BITS_A_TOKEN * len(coder_losses) + SPARE_BITS
+    return [
+        Verdict("length", bits <= allowed, f"{bits:,} bits; claimed {claimed:,.1f}, allowed {allowed:,.1f}"),
+        Verdict("batched", apart <= BATCHED_TOLERANCE, f"{coder:,.3f} nats against {batched:,.3f}: {apart:.1e} apart"),
+    ]
+
+
 def run(args: argparse.Namespace) -> int:
     subject = Subject.open(args)
     result = subject.run.result
@@ -95,23 +129,20 @@ def run(args: argparse.Namespace) -> int:
     out = args.out or subject.run.folder / "proof.bin"
     check_output(out)
     entry = subject.entry(only=scorer)
-    payload, losses, tables_sha256 = encode(entry, scorer, split.tokens)
     needs = {"model": result["artifact_sha256"], "script": result["code_sha256"]}
     needs["tokenizer"] = subject.dataset.tokenizer_sha256 if subject.tokenizer_path else None
-    coded = Coded(count, scorer, subject.variables(only=scorer), needs, arithmetic(entry), tables_sha256, payload)
-    tg.write_whole(out, coded.to_bytes())
-    tokens, text = decode_apart(subject, out)  # before the batches take a GPU's memory
-    same = np.array_equal(tokens, split.tokens)
+    header = Coded(count, scorer, subject.variables(only=scorer), needs, arithmetic(entry), "", b"")
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Decoder(subject, header, Path(folder))) as decoder:
+        payload, losses, tables_sha256 = encode(entry, scorer, split.tokens, decoder.send)
+        tg.write_whole(out, dataclasses.replace(header, tables_sha256=tables_sha256, payload=payload).to_bytes())
+        tokens, text = decoder.results()
 
-    coder, batched = float(losses[scorer].sum()), float(entry.evaluate(split.tokens)[scorer].sum())
-    bits, claimed, apart = 8 * len(payload), batched / math.log(2), abs(coder - batched) / batched
-    allowed = claimed + SPARE_BITS_A_TOKEN * count + SPARE_BITS
+    same = np.array_equal(tokens, split.tokens)
     verdicts = [
         Verdict("decoded", same, f"another process {'got the same' if same else 'did not get the same'} tokens"),
-        Verdict("length", bits <= allowed, f"{bits:,} bits; claimed {claimed:,.1f}, allowed {allowed:,.1f}"),
-        Verdict("batched", apart <= BATCHED_TOLERANCE, f"{coder:,.3f} nats against {batched:,.3f}: {apart:.1e} apart"),
+        *against_batches(payload, losses[scorer], entry.evaluate(split.tokens)[scorer]),
+        *against_record(subject, scorer, losses[scorer]),
     ]
-    verdicts += against_record(subject, scorer, losses[scorer])
     tokenizer = tg.describe_tokenizer(subject.dataset)
     is_normalised = bool(tg.lossy_note(tokenizer)) and tokenizer["altered_documents"] != 0
     coded_text = ""

@@ -21,7 +21,7 @@ from golf.tables import Verdict
 
 TEXT = "split"
 PARTS = 8  # of the split, each of which is sampled over all its lengths
-CUTS_A_TARGET, LEAST_CUTS = 1 / 48, 200
+TARGETS_A_CUT, LEAST_CUTS, MOST_CUTS = 48, 200, 2000
 PROBES_AT_MOST, TARGETS_A_PROBE = 200, 16
 CAUSAL_LIMIT = 2e-3  # nats
 ONE_DOCUMENT = 4  # times the tolerance of a total, since there are many documents
@@ -39,23 +39,22 @@ def within(documents: np.ndarray, lengths: np.ndarray, targets: float) -> np.nda
 
 
 def choose_documents(subject: Subject, targets: int, rng: np.random.Generator) -> Sample:
-    """About so many targets: the first documents, the extremes, the cheapest, and an even sample."""
+    """The longest, however long, and to make up so many targets: the first, the last, the cheapest, and a comb."""
     lengths = subject.scored.lengths
     every = np.arange(len(lengths))
     if lengths.sum() <= targets:
         return Sample(every.tolist(), len(every))
     head = int(np.searchsorted(lengths.cumsum(), 0.15 * targets, "right"))
     by_length = np.argsort(-lengths, kind="stable")
-    longest = within(by_length, lengths, 0.25 * targets)[:1]
-    extremes = [*longest, by_length[-1], *within(every[-1:], lengths, 0.25 * targets)]
-    nats, sizes = subject.run.documents("control")
+    extremes = [by_length[0], by_length[-1], *within(every[-1:], lengths, 0.25 * targets)]
+    nats, sizes = subject.run.read_documents("control")
     savings = (sizes * nats.sum() / sizes.sum() - nats) / np.sqrt(sizes + 1)  # a leak in few documents shows here
     chosen = {*range(head), *extremes, *within(np.argsort(-savings), lengths, 0.15 * targets)}
 
     # Batches hold documents of similar place and length. A comb over that order meets as many batches as it can.
     order = np.lexsort((lengths, every * PARTS // len(every)))
     order = order[lengths[order] <= 0.25 * targets]
-    spacing = max(1, lengths[order].sum() / max(targets - lengths[list(chosen)].sum(), 0.25 * targets))
+    spacing = max(1, lengths[order].sum() / max(targets - lengths[list(chosen)].sum(), 0.3 * targets))
     chosen |= {*order[np.arange(spacing * rng.random(), len(order), spacing).astype(int)]}
     return Sample(sorted(map(int, chosen)), head)
 
@@ -67,7 +66,7 @@ class Rescoring:
         self.split = split
         self.offers = offers
         self.rng = rng
-        self.cut_rate = max(CUTS_A_TARGET, LEAST_CUTS / targets)
+        self.cut_rate = min(max(targets / TARGETS_A_CUT, LEAST_CUTS), MOST_CUTS) / targets
         self.cut_errors = Errors()
 
     def read(self, document: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -138,7 +137,7 @@ def reproduced(subject: Subject, totals: dict[str, dict[int, float]], head: int)
     for name in (name for name in subject.run.bpbs if name in totals):
         documents = list(totals[name])
         lengths = subject.scored.lengths[documents]
-        gains = np.array(list(totals[name].values())) - subject.run.documents(name)[0][documents]
+        gains = np.array(list(totals[name].values())) - subject.run.read_documents(name)[0][documents]
         targets = int(lengths.sum())
         figure = f"{name} {gains.sum() / targets:+.1e} nats a target on {len(documents):,} documents of {targets:,}"
         figures.append(f"{figure} (limit {subject.tolerance(targets) / targets:.1e})")
