@@ -4567,7 +4567,7 @@ def check_piece_bytes(dataset: Dataset, split: Split) -> None:
 # letters, or share half the shingles of either, or a passage's worth. Boilerplate shingles are not counted.
 
 SHINGLE_LETTERS = 48  # about ten words
-PASSAGE_LETTERS = 256
+PASSAGE_LETTERS = 512
 BOILERPLATE_DOCUMENTS = 3  # a shingle in so many validation documents is boilerplate
 NOT_LETTERS = re.compile(rb"[\s!-/:-@\[-`{-~]|\xee\x80[\x81-\x84]")
 UNSAMPLED_TOKENS = 1 << 24  # of a larger split, only the shingles with low keys are kept

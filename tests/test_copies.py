@@ -19,8 +19,8 @@ def prose(words):
     return ". ".join(" ".join(RNG.choices(WORDS, k=20)).capitalize() for _ in range(words // 20))
 
 
-VAL = [prose(200) for _ in range(8)]
-TRAIN = [prose(200) for _ in range(40)]
+VAL = [prose(400) for _ in range(8)]
+TRAIN = [prose(400) for _ in range(40)]
 FOOTER = prose(300)
 COPIES = {
     "ends in a newline": lambda text: [text + "\n"],
@@ -59,7 +59,7 @@ def searched(tmp_path, tokenizer, train, val):
 @pytest.mark.parametrize("name", COPIES)
 def test_a_copy_is_dropped_or_stops_the_run(tokenizer, tmp_path, monkeypatch, name, sampled):
     if sampled:  # as the contest's split is: a third of the shingles
-        monkeypatch.setattr(tg, "UNSAMPLED_TOKENS", 1800)
+        monkeypatch.setattr(tg, "UNSAMPLED_TOKENS", 3600)
     copies = [copy for text in VAL[:4] for copy in COPIES[name](text)]
     folder, dropped = prepared(tmp_path, TRAIN + copies, VAL, "--sp", tokenizer)
     assert dropped >= (0.9 if sampled else 1) * len(copies) >= 0.9 * dropped
@@ -75,8 +75,8 @@ def test_a_third_of_each_document_is_a_wrong_split_too(tokenizer, tmp_path):
 
 
 def test_a_small_share_is_reported(tokenizer, tmp_path):
-    found = searched(tmp_path, tokenizer, [*TRAIN, TRAIN[0] + VAL[0][:500]], VAL)
-    assert found.leaked_documents == 0 and found.leaked_share == pytest.approx(500 / len("".join(VAL)), rel=0.1)
+    found = searched(tmp_path, tokenizer, [*TRAIN, TRAIN[0] + VAL[0][:900]], VAL)
+    assert found.leaked_documents == 0 and found.leaked_share == pytest.approx(900 / len("".join(VAL)), rel=0.1)
 
 
 def test_boilerplate_and_quotations_drop_nothing_and_stop_nothing(tokenizer, tmp_path):

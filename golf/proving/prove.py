@@ -17,7 +17,7 @@ import numpy as np
 import train_gpt as tg
 from golf.proving.coded import MAGIC, Coded, arithmetic, encode
 from golf.proving.files import flattering_bytes
-from golf.proving.subject import LEAST_ACTION, Subject, add_run_arguments, positive
+from golf.proving.subject import LEAST_ACTION, Subject, add_run_arguments, positive, rounding_explains
 from golf.proving.text import from_json_lines, text_bytes
 from golf.running.launch import with_this_golf
 from golf.tables import Verdict, verdict_table
@@ -88,12 +88,9 @@ def against_record(subject: Subject, scorer: str, nats: np.ndarray) -> list[Verd
         return []
     targets = int(ends[count - 1])
     gain = float(nats[:targets].sum() - subject.run.documents(scorer)[0][:count].sum())
-    detail = f"the run's total of {count} whole documents is less by {gain:+.3g} nats"
-    return [
-        Verdict(
-            "recorded", subject.rounding_explains(gain, targets), f"{detail} (limit {subject.tolerance(targets):.3g})"
-        )
-    ]
+    _, tolerance = subject.tolerances(scorer, range(count))
+    detail = f"the run's total of {count} whole documents is less by {gain:+.3g} nats (limit {tolerance:.3g})"
+    return [Verdict("recorded", rounding_explains(gain, tolerance), detail)]
 
 
 def text_path(coded_file: Path) -> Path:

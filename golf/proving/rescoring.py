@@ -16,7 +16,7 @@ from tqdm import tqdm
 import train_gpt as tg
 from golf.proving.entry import Entry
 from golf.proving.offers import Errors, Offers, ScorerWalk
-from golf.proving.subject import Subject
+from golf.proving.subject import Subject, rounding_explains
 from golf.tables import Verdict
 
 TEXT = "split"
@@ -136,16 +136,16 @@ def reproduced(subject: Subject, totals: dict[str, dict[int, float]], head: int)
     figures = []
     for name in (name for name in subject.run.bpbs if name in totals):
         documents = list(totals[name])
-        lengths = subject.scored.lengths[documents]
+        each_tolerance, tolerance = subject.tolerances(name, documents)
         gains = np.array(list(totals[name].values())) - subject.run.read_documents(name)[0][documents]
-        targets = int(lengths.sum())
+        targets = int(subject.scored.lengths[documents].sum())
         figure = f"{name} {gains.sum() / targets:+.1e} nats a target on {len(documents):,} documents of {targets:,}"
-        figures.append(f"{figure} (limit {subject.tolerance(targets) / targets:.1e})")
-        excess = np.nan_to_num(np.abs(gains) / subject.tolerance(lengths), nan=np.inf)
+        figures.append(f"{figure} (limit {tolerance / targets:.1e})")
+        excess = np.nan_to_num(np.abs(gains) / each_tolerance, nan=np.inf)
         worst = int(excess.argmax())
         if excess[worst] > ONE_DOCUMENT:
             faults.append(f"{figures[-1]}, and {gains[worst]:+,.2f} nats on document {documents[worst]:,}")
-        elif not subject.rounding_explains(gains.sum(), targets):
+        elif not rounding_explains(gains.sum(), tolerance):
             faults.append(figures[-1])
     shown = faults or [figures[0], *figures[1:][-1:]]
     return Verdict("reproduced", not faults, f"the run recorded less by: {'; '.join(shown)}")

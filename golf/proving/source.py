@@ -132,6 +132,14 @@ def most_luck(positions: int) -> float:
     return math.log(2 * len(STAKES) * positions / FALSE_ALARMS)
 
 
+def best_stretch(gains: np.ndarray) -> tuple[float, int, int]:
+    """The largest sum of consecutive gains, and where they begin and end. A NaN makes it NaN."""
+    wealth = np.append(0, gains.cumsum())
+    end = int(np.argmax(wealth - np.minimum.accumulate(wealth)))
+    begin = int(np.argmin(wealth[: end + 1]))
+    return float(wealth[end] - wealth[begin]), begin, end
+
+
 def best_bet(streams: Sequence[tuple[KnownSource, np.ndarray]]) -> Winnings:
     """From one scorer's losses on independent streams of one length, whose winnings add up position by position."""
     ratios = [np.exp((source.true_nats - losses - ROUNDING).clip(-700, 700)) for source, losses in streams]
@@ -140,8 +148,6 @@ def best_bet(streams: Sequence[tuple[KnownSource, np.ndarray]]) -> Winnings:
     for stake in STAKES:
         won = [np.log(1 - stake + stake * ratio) for ratio in ratios]
         for by_position in (np.sum(won, 0), np.sum(won, 0, where=truthful)):
-            wealth = np.append(0, by_position.cumsum())
-            end = int(np.argmax(wealth - np.minimum.accumulate(wealth)))
-            begin = int(np.argmin(wealth[: end + 1]))
-            bets.append(Winnings(float(wealth[end] - wealth[begin]), stake, begin, end))
+            nats, begin, end = best_stretch(by_position)
+            bets.append(Winnings(nats, stake, begin, end))
     return max(bets)

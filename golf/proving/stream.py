@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 import train_gpt as tg
 from golf.proving.entry import Entry
-from golf.proving.offers import Errors, Offers, ScorerWalk
-from golf.proving.source import DULL_EVERY, KnownSource, best_bet, most_luck
+from golf.proving.offers import Offers, ScorerWalk
+from golf.proving.source import DULL_EVERY, KnownSource, best_bet, best_stretch, most_luck
 from golf.proving.subject import LEAST_ACTION, Subject
 from golf.runs import Run
 from golf.tables import Verdict
@@ -23,8 +23,9 @@ TEXT = "known source"
 LEAST_TARGETS = DULL_EVERY  # a shorter run gets this many, so that every scorer has work
 PROBES_AT_MOST, TARGETS_A_PROBE = 1000, 64
 SPAN_ON_CPU, SPAN_ON_GPU = 1 << 12, 1 << 15  # most positions whose whole distributions are held
-# The mixer adds up its gradients span by span, so two passes drift apart: by 1e-5 nats at most positions.
-DRIFT_LIMIT, MEAN_DRIFT_LIMIT = 0.02, 1e-4  # nats at one position, and on average over a span
+# A scorer that learns can amplify rounding, so two passes drift apart. But drift goes both ways, and a leak one way.
+DRIFT_SHARE, DRIFT_NATS = 0.2, 1e-4  # of each gap's size, and at each position, do not count
+GAIN_LIMIT = 20  # nats
 
 
 def draw_source(entry: Entry, subject: Subject, rng: np.random.Generator) -> KnownSource:
@@ -75,23 +76,24 @@ def same_in_any_spans(entry: Entry, source: KnownSource, losses: tg.Losses, walk
     device = entry.runtime.device
     targets = len(source.true_nats)
     span = SPAN_ON_GPU if entry.runtime.on_gpu else SPAN_ON_CPU
-    errors = Errors()
-    mean_errors = Errors()
+    gains = {name: np.zeros(targets, np.float32) for name in losses}
     for begin in tqdm(range(0, targets, span), "probing the stream", leave=False, disable=None):
         positions = np.arange(begin, min(begin + span, targets))
         log_probs = source.log_probs(positions, device)
         walked = walk.advance(log_probs)
         ids = entry.runtime.upload(source.tokens[positions + 1, None].astype(np.int64))
         walked["control"] = -tg.as_doubles(log_probs.gather(1, ids))[:, 0]
-        gaps = {name: losses[name][positions] - walked[name] for name in losses}
-        errors.note(gaps, begin, TEXT)
-        divisor = max(len(positions), SPAN_ON_CPU)  # the last span may be too short to average anything out
-        means = {name: np.full(len(gap), gap.sum() / divisor) for name, gap in gaps.items()}
-        mean_errors.note(means, begin, TEXT)
-    meaning = "between the script's own run and the probed pass"
-    at_worst = errors.verdict("batched", DRIFT_LIMIT, f"nats {meaning}")
-    on_average = mean_errors.verdict("batched", MEAN_DRIFT_LIMIT, f"nats, as a span's mean, {meaning}")
-    return on_average if at_worst.passed else at_worst
+        for name in losses:
+            gaps = walked[name] - losses[name][positions]
+            gains[name][positions] = gaps - DRIFT_SHARE * np.abs(gaps) - DRIFT_NATS
+    stretches = {name: best_stretch(of_scorer.astype(np.float64)) for name, of_scorer in gains.items()}
+    over = [
+        f"{name} gains {nats:,.1f} nats on positions {begin:,} to {end:,}"
+        for name, (nats, begin, end) in stretches.items()
+        if not nats <= GAIN_LIMIT
+    ]
+    figures = "; ".join(over) or f"no stretch gains more than {max(stretches.values())[0]:.2g} nats"
+    return Verdict("batched", not over, f"in the script's own run over the probed pass, {figures} (limit {GAIN_LIMIT})")
 
 
 def totals(folder: Path, source: KnownSource, losses: tg.Losses) -> Verdict:

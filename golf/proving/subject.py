@@ -7,7 +7,7 @@ import dataclasses
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,17 @@ from golf.proving import release_0_2
 from golf.proving.entry import Entry, load_script
 from golf.runs import Run
 
-# What rounding may move a total of n targets by: bias * n + noise * sqrt(n) nats. A record's margin is 0.005 n.
-FLOAT32_ROUNDING = (1e-4, 0.01)
-BFLOAT16_ROUNDING = (5e-4, 0.2)
+
+class Rounding(NamedTuple):
+    """What it may move a total of n targets by, in nats. A record's margin is 0.005 n."""
+
+    bias: float  # times n
+    noise: float  # times the root of n
+    drift: float  # times a scorer's gain over control, since one that learns amplifies rounding
+
+
+FLOAT32_ROUNDING = Rounding(1e-4, 0.01, 0.002)
+BFLOAT16_ROUNDING = Rounding(5e-4, 0.2, 0.02)
 LEAST_ACTION = 1e-6  # nats: a scorer acts where it is further than this from control
 
 
@@ -95,13 +103,17 @@ class Subject:
     def entry(self, only: str = "") -> Entry:
         return open_entry(self.run.code(), self.run.artifact(), self.variables(only), self.dataset.spellings())
 
-    def tolerance(self, targets: Any) -> Any:
-        """The nats by which the run's total of so many targets may differ from one in float32."""
+    def tolerances(self, scorer: str, documents: Sequence[int]) -> tuple[np.ndarray, float]:
+        """The nats by which the run's totals may differ from those in float32: for each document, and for their sum."""
         dtype = self.run.settings["DTYPE"]
         exact = dtype == "float32" or (dtype == "auto" and " CPU" in self.run.result["hardware"])
-        bias, noise = FLOAT32_ROUNDING if exact else BFLOAT16_ROUNDING
-        return bias * targets + noise * np.sqrt(targets)
+        bias, noise, drift = FLOAT32_ROUNDING if exact else BFLOAT16_ROUNDING
+        lengths = self.scored.lengths[documents]
+        gains = np.abs(self.run.read_documents(scorer)[0] - self.run.read_documents("control")[0])[documents]
+        systematic = bias * lengths + drift * gains
+        return systematic + noise * np.sqrt(lengths), float(systematic.sum() + noise * np.sqrt(lengths.sum()))
 
-    def rounding_explains(self, gain: float, targets: int) -> bool:
-        """Whether the run may have recorded so many nats fewer. Rounding costs nats on average, so more is allowed."""
-        return bool(-4 * self.tolerance(targets) <= gain <= self.tolerance(targets))
+
+def rounding_explains(gain: float, tolerance: float) -> bool:
+    """Whether a run may have recorded so many nats fewer. Rounding costs nats on average, so it may lose more."""
+    return bool(-4 * tolerance <= gain <= tolerance)
