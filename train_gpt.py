@@ -4570,127 +4570,129 @@ SHINGLE_LETTERS = 48  # about ten words
 PASSAGE_LETTERS = 512
 BOILERPLATE_DOCUMENTS = 3  # a shingle in so many validation documents is boilerplate
 NOT_LETTERS = re.compile(rb"[\s!-/:-@\[-`{-~]|\xee\x80[\x81-\x84]")
-UNSAMPLED_TOKENS = 1 << 24  # of a larger split, only the shingles with low keys are kept
+UNSAMPLED_TOKENS = 1 << 23  # of a larger split, only the shingles with low keys are kept
 SCAN_BLOCK_TOKENS = 1 << 22
 # Crawls hold natural duplicates. More than this is a wrong split.
 MOST_LEAKED_DOCUMENTS = 0.05
 MOST_LEAKED_TEXT = 0.10
 
-# A run of letters has the hash: sum of letter * HASH_MULTIPLIER^(letters after it), modulo 2^64.
-SPELT_TOKEN = np.dtype([("hash", "u8"), ("power", "u8"), ("letters", "i8")])  # power = HASH_MULTIPLIER^letters
+# A run of letters has the hash: sum of letter * HASH_MULTIPLIER^(letters after it), modulo 2^64. A token's
+# power is HASH_MULTIPLIER^letters.
+SPELT_TOKEN = np.dtype([("hash", "u8"), ("power", "u8"), ("letters", "u8")])
 SHINGLE_POWER = np.uint64(pow(int(HASH_MULTIPLIER), SHINGLE_LETTERS, 2**64))
 
 
-class Shingles(NamedTuple):
-    """In the order of the text. Each document also has one for all its letters, which begins at its BOS."""
+@jit()
+def hash_shingles(tokens: np.ndarray, spelt: np.ndarray, largest_key: np.uint64) -> tuple[np.ndarray, np.ndarray]:
+    """The shingles' keys and last positions. Each document also gets a key for all its letters, at its BOS.
 
-    keys: np.ndarray
-    firsts: np.ndarray  # the positions of its first token
-    lasts: np.ndarray
+    A key is the difference of the running hashes at the shingle's two ends. All is unsigned, since numba checks a
+    signed index for being negative.
+    """
+    keys = np.empty(len(tokens) + 2, np.uint64)
+    positions = np.empty(len(keys), np.int32)
+    # What stood at recent ends of tokens, by their count of letters modulo 256.
+    earlier_hashes = np.zeros(256, np.uint64)
+    earlier_letters = np.zeros(256, np.uint64)
+    count = letters = np.uint64(0)
+    start = np.uint64(0)
+    while start < len(tokens):
+        running = np.uint64(0)
+        letters += np.uint64(256)  # out of reach of the last document's ends
+        position = start
+        while position == start or (position < len(tokens) and tokens[position] != BOS):
+            token = spelt[tokens[position]]
+            running = running * token["power"] + token["hash"]
+            letters += token["letters"]
+            earlier_hashes[np.uint8(letters)] = running
+            earlier_letters[np.uint8(letters)] = letters
+            # Written at every token and kept by moving on, since a branch here would often be mispredicted.
+            back = letters - np.uint64(SHINGLE_LETTERS)
+            key = running - earlier_hashes[np.uint8(back)] * SHINGLE_POWER
+            keys[count] = key
+            positions[count] = position
+            count += np.uint64((earlier_letters[np.uint8(back)] == back) & (key <= largest_key))
+            position += np.uint64(1)
+        keys[count] = extend_key(running, 0)
+        positions[count] = start
+        count += np.uint64(tokens[start] == BOS and running != 0)
+        start = position
+    return keys[:count], positions[:count]
 
 
 @jit()
-def hash_shingles(tokens: np.ndarray, spelt: np.ndarray, largest_key: np.uint64) -> tuple:
-    """The fields of Shingles. A shingle's hash is the difference of the running hashes at its two ends."""
-    keys = np.empty(len(tokens) + 2, np.uint64)
-    firsts = np.empty(len(keys), np.int32)
-    lasts = np.empty(len(keys), np.int32)
-    # What stood at recent ends of tokens, by their count of letters modulo 256:
-    earlier_letters = np.full(256, -1)
-    earlier_hashes = np.zeros(256, np.uint64)
-    earlier_positions = np.zeros(256, np.int32)
-    running = np.uint64(0)
-    letters = 256
-    document_start = -1
-    count = 0
-    for i in range(len(tokens) + 1):
-        if i == len(tokens) or tokens[i] == BOS:
-            keys[count] = extend_key(running, 1)
-            firsts[count] = document_start
-            lasts[count] = i - 1
-            count += document_start >= 0 and running != 0
-            if i == len(tokens):
-                break
-            document_start = i
-            running = np.uint64(0)
-            letters += 256  # out of reach of the last document's ends
-        token = spelt[tokens[i]]
-        running = running * token["power"] + token["hash"]
-        letters += token["letters"]
-        earlier_letters[letters & 255] = letters
-        earlier_hashes[letters & 255] = running
-        earlier_positions[letters & 255] = i + 1
-        # Written at every token and kept by moving on, since a branch here would be mispredicted half the time.
-        back = (letters - SHINGLE_LETTERS) & 255
-        key = extend_key(running - earlier_hashes[back] * SHINGLE_POWER, 0)
-        keys[count] = key
-        firsts[count] = earlier_positions[back]
-        lasts[count] = i
-        count += (earlier_letters[back] == letters - SHINGLE_LETTERS) & (token["letters"] > 0) & (key <= largest_key)
-    return keys[:count], firsts[:count], lasts[:count]
+def cover_shingles(tokens: np.ndarray, spelt: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """For each token, whether it is in one of the shingles or documents that hash_shingles put at these positions."""
+    covered = np.zeros(len(tokens), np.bool_)
+    for position in positions:
+        if tokens[position] == BOS:
+            while position + 1 < len(tokens) and tokens[position + 1] != BOS:
+                position += 1
+                covered[position] = True
+        else:
+            letters = 0
+            while letters < SHINGLE_LETTERS:
+                covered[position] = True
+                letters += np.int64(spelt[tokens[position]]["letters"])
+                position -= 1
+    return covered
 
 
 class ValidationIndex:
     """The shingles of a validation split, by key."""
 
     def __init__(self, tokens: np.ndarray, spellings: Sequence[bytes]) -> None:
+        self.tokens = tokens
         self.spelt = np.zeros(1 << 16, SPELT_TOKEN)
         for token, spelling in enumerate(spellings):
             letters = NOT_LETTERS.sub(b"", spelling).lower()
-            powers = [pow(int(HASH_MULTIPLIER), n, 2**64) for n in range(len(letters), -1, -1)]
-            hashed = sum((letter + 1) * power for letter, power in zip(letters, powers[1:], strict=True))
-            self.spelt[token] = (hashed % 2**64, powers[0], len(letters))
+            hashed = functools.reduce(lambda total, letter: total * int(HASH_MULTIPLIER) + letter + 1, letters, 0)
+            self.spelt[token] = (hashed % 2**64, int(HASH_MULTIPLIER) ** len(letters) % 2**64, len(letters))
         self.largest_key = np.uint64((2**64 - 1) // math.ceil(len(tokens) / UNSAMPLED_TOKENS))
-        self.shingles = shingles = self.shingles_of(tokens)
+        keys, self.positions = hash_shingles(tokens, self.spelt, self.largest_key)
         starts = np.flatnonzero(tokens == BOS)
-        documents = np.searchsorted(starts, shingles.lasts, "right") - 1
+        documents = np.searchsorted(starts, self.positions, "right") - 1
         self.shingles_by_document = np.bincount(documents, minlength=len(starts))
-        all_letters = self.spelt["letters"].astype(np.uint16)[tokens].sum(dtype=np.int64)
-        self.passage_shingles = (PASSAGE_LETTERS - SHINGLE_LETTERS) * len(documents) / max(1, all_letters)
+        letters_a_token = self.spelt["letters"][tokens[:: 1 + len(tokens) // 2**20]].mean()
+        shingles_a_letter = len(keys) / max(1, letters_a_token * len(tokens))
+        self.passage_shingles = (PASSAGE_LETTERS - SHINGLE_LETTERS) * shingles_a_letter
 
         # An entry for each different key. Its owner is the first document that holds it.
-        self.keys, first_rows, self.entries = np.unique(shingles.keys, return_index=True, return_inverse=True)
+        self.keys, first_rows, self.entries = np.unique(keys, return_index=True, return_inverse=True)
         self.owners = documents[first_rows]
-        self.is_document = tokens[shingles.firsts[first_rows]] == BOS
-        holders = np.bincount(np.unique(self.entries * len(starts) + documents) // len(starts))
-        sought = self.keys[(holders < BOILERPLATE_DOCUMENTS) | self.is_document]
-        # By a key's low bits: whether it may be sought. It spares 31 of 32 other keys the binary search.
-        self.filter = np.zeros(32 << len(sought).bit_length(), bool)
-        self.filter[self.low_bits(sought)] = True
-        self.is_sought = np.isin(self.keys, sought, assume_unique=True)
+        self.is_document = tokens[self.positions[first_rows]] == BOS
+        holdings = np.sort(self.entries * len(starts) + documents)
+        holders = np.bincount(holdings[np.diff(holdings, prepend=-1) > 0] // len(starts))
+        self.is_sought = (holders < BOILERPLATE_DOCUMENTS) | self.is_document
+        # By some of a key's bits: whether it may be sought. It spares 31 of 32 other keys the binary search.
+        self.filter = np.zeros(32 << len(self.keys).bit_length(), bool)
+        self.filter[self.filter_slots(self.keys[self.is_sought])] = True
 
-    def shingles_of(self, tokens: np.ndarray) -> Shingles:
-        return Shingles(*hash_shingles(tokens, self.spelt, self.largest_key))
-
-    def low_bits(self, keys: np.ndarray) -> np.ndarray:
-        return keys.view(np.int64) & (len(self.filter) - 1)
+    def filter_slots(self, keys: np.ndarray) -> np.ndarray:
+        return (keys.view(np.int64) >> 24) & (len(self.filter) - 1)  # the low bits are poorly mixed
 
     def copies_in(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each shingle that some document of `tokens` copies: that document's number, from 1, and its entry."""
-        shingles = self.shingles_of(tokens)
-        rows = np.flatnonzero(self.filter[self.low_bits(shingles.keys)])
-        entries = np.searchsorted(self.keys, shingles.keys[rows]).clip(max=len(self.keys) - 1)
-        found = (self.keys[entries] == shingles.keys[rows]) & self.is_sought[entries]
+        keys, positions = hash_shingles(tokens, self.spelt, self.largest_key)
+        rows = np.flatnonzero(self.filter.take(self.filter_slots(keys)))
+        rows = rows[keys[rows].argsort()]  # in order, the searches find their way in the CPU's cache
+        entries = np.searchsorted(self.keys, keys[rows]).clip(max=len(self.keys) - 1)
+        found = (self.keys[entries] == keys[rows]) & self.is_sought[entries]
         entries = entries[found]
 
         starts = np.flatnonzero(tokens == BOS).astype(np.int32)
-        sources = np.searchsorted(starts, shingles.lasts[rows[found]], "right")  # 0 before the first BOS
-        source_shingles = np.diff(np.searchsorted(shingles.lasts, starts), prepend=0, append=len(shingles.keys))
+        sources = np.searchsorted(starts, positions[rows[found]], "right")  # 0 before the first BOS
+        source_shingles = np.diff(np.searchsorted(positions, starts), prepend=0, append=len(keys))
         owners = self.owners[entries]
-        _, pairs, shared = np.unique(
-            sources * len(self.shingles_by_document) + owners, return_inverse=True, return_counts=True
-        )
+        pairs = sources * len(self.shingles_by_document) + owners
+        _, pair_numbers, shared = np.unique(pairs, return_inverse=True, return_counts=True)
         half_of_either = np.minimum(source_shingles[sources], self.shingles_by_document[owners]) / 2
-        copied = (shared[pairs] >= np.minimum(half_of_either, self.passage_shingles)) | self.is_document[entries]
-        return sources[copied], entries[copied]
+        is_copy = shared[pair_numbers] >= np.minimum(half_of_either, self.passage_shingles)
+        is_copy |= self.is_document[entries]
+        return sources[is_copy], entries[is_copy]
 
-    def covered_tokens(self, entries: np.ndarray, count: int) -> np.ndarray:
-        """For each of the split's `count` tokens, whether it lies in a shingle of these entries."""
-        chosen = np.isin(self.entries, entries)
-        edges = np.zeros(count + 1, np.int16)
-        np.add.at(edges, self.shingles.firsts[chosen], 1)
-        np.add.at(edges, self.shingles.lasts[chosen] + 1, -1)
-        return edges.cumsum(dtype=np.int16)[:-1] > 0
+    def covered_tokens(self, entries: np.ndarray) -> np.ndarray:
+        return cover_shingles(self.tokens, self.spelt, self.positions[np.isin(self.entries, entries, kind="table")])
 
 
 class BlockScan(NamedTuple):
@@ -4712,12 +4714,7 @@ def read_block(shards: Sequence[np.ndarray], start: int) -> np.ndarray:
 
 def scan_block(tokens: np.ndarray, index: ValidationIndex) -> BlockScan:
     _, entries = index.copies_in(tokens)
-    return BlockScan(sha256(tokens), np.unique(entries), BOS in tokens, int(tokens.max()))
-
-
-def training_sha256(block_hashes: Iterable[str]) -> str:
-    """Names the training tokens, however they are cut into shards."""
-    return sha256("".join(block_hashes).encode())
+    return BlockScan(sha256(tokens), entries.astype(np.int32), BOS in tokens, int(tokens.max()))
 
 
 class TrainingData(NamedTuple):
@@ -4730,12 +4727,13 @@ class TrainingData(NamedTuple):
     @staticmethod
     def total(scans: Sequence[BlockScan], index: ValidationIndex, split: Split) -> TrainingData:
         entries = np.concatenate([scan.copied_entries for scan in scans])
-        leaked_bytes = split.target_bytes * index.covered_tokens(entries, len(split.tokens))[1:]
-        leaked = np.add.reduceat(leaked_bytes, split.starts, dtype=np.int64)
-        sizes = np.add.reduceat(split.target_bytes, split.starts, dtype=np.int64)
-        documents = int((2 * leaked >= sizes.clip(1)).sum())
+        leaked_bytes = split.target_bytes * index.covered_tokens(entries)[1:]
+        leaked = np.add.reduceat(leaked_bytes, split.starts, dtype=np.uint32)
+        sizes = np.add.reduceat(split.target_bytes, split.starts, dtype=np.uint32)
         return TrainingData(
-            training_sha256(scan.sha256 for scan in scans), documents, float(leaked.sum() / sizes.sum())
+            train_sha256=sha256("".join(scan.sha256 for scan in scans).encode()),  # the same for any cut into shards
+            leaked_documents=int((leaked >= sizes.clip(1) / 2).sum()),
+            leaked_share=float(leaked.sum() / sizes.sum()),
         )
 
     def is_wrong_split(self, documents: int) -> bool:

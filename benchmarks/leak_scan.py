@@ -17,6 +17,7 @@ def main() -> None:
     parser = text_parser(__doc__)
     parser.add_argument("--gigabytes", type=float, default=1.0)
     args = parser.parse_args()
+    tg.keep_freed_memory()  # as a run does
     size, val_size = int(args.gigabytes * 5e8), int(args.gigabytes * 48e6)
     stream = long_stream(args.train, args.sp, size + val_size)
     val = stream[size + np.argmax(stream[size:] == tg.BOS) :]
@@ -34,8 +35,16 @@ def main() -> None:
             except tg.UserError as refusal:
                 verdict = str(refusal).partition(" of /")[0]
             seconds.append(time.perf_counter() - started)
+        index = tg.ValidationIndex(val, dataset.spellings())
+        shards = dataset.shards("train")
+        started = time.perf_counter()
+        for start in tg.block_starts(shards):
+            tg.scan_block(tg.read_block(shards, start), index)
+        scan_seconds = time.perf_counter() - started
     speeds = {"first_gb_per_second": args.gigabytes / seconds[0], "gb_per_second": args.gigabytes / seconds[1]}
-    report({"gigabytes": args.gigabytes, **speeds, "verdict": verdict})
+    report(
+        {"gigabytes": args.gigabytes, **speeds, "scan_gb_per_second": args.gigabytes / scan_seconds, "verdict": verdict}
+    )
 
 
 if __name__ == "__main__":
