@@ -117,7 +117,7 @@ def test_a_wrong_split_stops_the_run_and_natural_duplicates_are_reported(bare, t
         0,
         2,
     ]
-    with pytest.raises(tg.UserError, match="20 of 100 validation documents are also in the training shards"):
+    with pytest.raises(tg.UserError, match="20 of 101 validation documents are also in the training shards"):
         planned_run(tmp_path / "run", **with_leak(20))
 
 

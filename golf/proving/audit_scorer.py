@@ -26,7 +26,7 @@ LEAST_TARGETS, LEAST_VOCAB_SIZE, MOST_NUMBERS = 100, 8, 1 << 28
 LEAST_COPY = 24
 STREAMS = 8
 CUTS = 8
-MOST_SUMS, LEAST_SUMS, SUM_SECONDS = 16, 2, 30  # for each length
+MOST_SUMS, LEAST_SUMS, SUM_SECONDS = 16, 3, 30  # for each length
 MASS_LIMIT = 1e-4
 LOSS_LIMIT = 1e-4  # nats
 
@@ -149,7 +149,7 @@ class Probes:
         self.masses.append((float(mass), position))
 
     def examine(self, text: Text, losses: np.ndarray) -> None:
-        """Late positions come first, and where the scorer acts, since a slow one leaves time for only a few."""
+        """A late position comes first, where the scorer acts, since a slow one leaves time for only a few."""
         count = len(losses)
         self.replace_future(text, losses)
         model_nats = -text.log_probs[np.arange(count), text.tokens[1:]]
@@ -157,7 +157,8 @@ class Probes:
         acting = acting if len(acting) else np.arange(count)
         luck = np.where(text.source.told_the_truth(), model_nats - losses, -np.inf)
         ends = np.flatnonzero(text.tokens[1:] == tg.BOS)
-        positions = [self.rng.choice(acting[-1 - len(acting) // 50 :]), luck.argmax(), *ends[-1:]]
+        late = self.rng.choice(acting[-1 - len(acting) // 50 :])
+        positions = [late, self.rng.choice(acting), luck.argmax(), *ends[-1:]]
         positions += self.rng.choice(acting, MOST_SUMS - len(positions)).tolist()
         started = time.perf_counter()
         for done, position in enumerate(positions):
@@ -176,7 +177,7 @@ class Probes:
                 "normalised",
                 mass <= 1 + MASS_LIMIT,
                 f"the largest of {len(self.masses)} sums over every target is {mass:.6g}, at position {position:,}, "
-                f"which is {np.log(max(mass, 1)):.3g} nats too many (limit {MASS_LIMIT:g})",
+                f"which is {round(np.log(max(mass, 1)), 9):.3g} nats too many (limit {MASS_LIMIT:g})",
             ),
             Verdict(
                 "causal",
