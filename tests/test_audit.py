@@ -124,6 +124,13 @@ def test_an_honest_run_passes_with_every_scorer_at_work(run, tmp_path, capsys):
     assert all(int(re.search(rf"\b{name} (\d+)", printed)[1]) >= 5 for name in tg.SCORER_SWITCHES)
 
 
+@pytest.mark.parametrize("preset", ["pr2050", "pr1854", "pr909"])
+def test_the_entries_presets_pass(data, tmp_path, capsys, preset):
+    """Their scorers have fixed weights, or a Hedge that falls silent on a model that knows the text."""
+    options = {"PRESET": f"{preset},smoke", "NUM_LAYERS": 1, "NUM_LOOPS": 0, "VE_LAYERS": 0}
+    golf(capsys, "audit", run_here(tmp_path, DATA_PATH=data, **options).folder, "--seed", 1)
+
+
 def test_each_audit_draws_a_fresh_seed_and_states_it(run, tmp_path, capsys, files_only):
     copy = edited(run, tmp_path / "copy")
     seeds = [re.search(r"--seed (\d+)", golf(capsys, "audit", copy))[1] for _ in range(2)]

@@ -24,6 +24,7 @@ PROFILES = 1024  # sets of mixture weights, of each kind
 ORDINARY, COPY, END, ANOTHER_END = range(4)  # kinds of position
 COPY_EVERY, COPY_SPREAD = 512, 48  # targets between two copies, and how much their lengths vary
 DULL_EVERY, DULL_LENGTH = 8192, 1024
+DULL_COPY = 768  # a dull stretch ends in a copy so long that any Hedge comes round to its counts
 BLOCK = 1 << 20  # targets that are drawn together
 
 
@@ -65,8 +66,11 @@ class KnownSource:
         for start in range(0, count, BLOCK):
             self.draw(np.arange(start, min(start + BLOCK, count)), rng)
         spacing = COPY_EVERY + 2 * least_copy
-        for start in range(spacing, count - spacing // 2, spacing):
-            self.copy_passage(start, least_copy + int(rng.integers(COPY_SPREAD)), rng)
+        starts = range(spacing, count - spacing // 2, spacing)
+        copies = [(start, least_copy + int(rng.integers(COPY_SPREAD))) for start in starts]
+        copies += [(end - DULL_COPY, DULL_COPY) for end in range(DULL_EVERY, count + 1, DULL_EVERY)]
+        for start, length in sorted(copies):
+            self.copy_passage(start, length, rng)
 
     def draw(self, positions: np.ndarray, rng: np.random.Generator) -> None:
         weights = self.weights[self.kinds[positions], self.profiles[positions]]
