@@ -75,7 +75,7 @@ import symtable
 import sys
 import time
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -4583,11 +4583,11 @@ SHINGLE_POWER = np.uint64(pow(int(HASH_MULTIPLIER), SHINGLE_LETTERS, 2**64))
 
 
 @jit()
-def hash_shingles(tokens: np.ndarray, spelt: np.ndarray, largest_key: np.uint64) -> tuple[np.ndarray, np.ndarray]:
+def hash_shingles(tokens: np.ndarray, starts: np.ndarray, spelt: np.ndarray, largest_key: np.uint64) -> tuple:
     """The shingles' keys and last positions. Each document also gets a key for all its letters, at its BOS.
 
-    A key is the difference of the running hashes at the shingle's two ends. All is unsigned, since numba checks a
-    signed index for being negative.
+    `starts` are the positions of BOS. A key is the difference of the running hashes at the shingle's two ends.
+    Indices are unsigned, since numba checks a signed one for being negative.
     """
     keys = np.empty(len(tokens) + 2, np.uint64)
     positions = np.empty(len(keys), np.int32)
@@ -4595,13 +4595,13 @@ def hash_shingles(tokens: np.ndarray, spelt: np.ndarray, largest_key: np.uint64)
     earlier_hashes = np.zeros(256, np.uint64)
     earlier_letters = np.zeros(256, np.uint64)
     count = letters = np.uint64(0)
-    start = np.uint64(0)
-    while start < len(tokens):
+    for document in range(len(starts) + 1):  # the first is what comes before any BOS
+        start = starts[document - 1] if document else 0
+        end = starts[document] if document < len(starts) else len(tokens)
         running = np.uint64(0)
         letters += np.uint64(256)  # out of reach of the last document's ends
-        position = start
-        while position == start or (position < len(tokens) and tokens[position] != BOS):
-            token = spelt[tokens[position]]
+        for position in range(start, end):
+            token = spelt[tokens[np.uint64(position)]]
             running = running * token["power"] + token["hash"]
             letters += token["letters"]
             earlier_hashes[np.uint8(letters)] = running
@@ -4612,11 +4612,9 @@ def hash_shingles(tokens: np.ndarray, spelt: np.ndarray, largest_key: np.uint64)
             keys[count] = key
             positions[count] = position
             count += np.uint64((earlier_letters[np.uint8(back)] == back) & (key <= largest_key))
-            position += np.uint64(1)
         keys[count] = extend_key(running, 0)
         positions[count] = start
-        count += np.uint64(tokens[start] == BOS and running != 0)
-        start = position
+        count += np.uint64(document > 0 and running != 0)
     return keys[:count], positions[:count]
 
 
@@ -4630,7 +4628,7 @@ def cover_shingles(tokens: np.ndarray, spelt: np.ndarray, positions: np.ndarray)
                 position += 1
                 covered[position] = True
         else:
-            letters = 0
+            letters = np.int64(0)
             while letters < SHINGLE_LETTERS:
                 covered[position] = True
                 letters += np.int64(spelt[tokens[position]]["letters"])
@@ -4649,8 +4647,8 @@ class ValidationIndex:
             hashed = functools.reduce(lambda total, letter: total * int(HASH_MULTIPLIER) + letter + 1, letters, 0)
             self.spelt[token] = (hashed % 2**64, int(HASH_MULTIPLIER) ** len(letters) % 2**64, len(letters))
         self.largest_key = np.uint64((2**64 - 1) // math.ceil(len(tokens) / UNSAMPLED_TOKENS))
-        keys, self.positions = hash_shingles(tokens, self.spelt, self.largest_key)
-        starts = np.flatnonzero(tokens == BOS)
+        starts = np.flatnonzero(tokens == BOS).astype(np.int32)
+        keys, self.positions = hash_shingles(tokens, starts, self.spelt, self.largest_key)
         documents = np.searchsorted(starts, self.positions, "right") - 1
         self.shingles_by_document = np.bincount(documents, minlength=len(starts))
         letters_a_token = self.spelt["letters"][tokens[:: 1 + len(tokens) // 2**20]].mean()
@@ -4673,14 +4671,14 @@ class ValidationIndex:
 
     def copies_in(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each shingle that some document of `tokens` copies: that document's number, from 1, and its entry."""
-        keys, positions = hash_shingles(tokens, self.spelt, self.largest_key)
+        starts = np.flatnonzero(tokens == BOS).astype(np.int32)
+        keys, positions = hash_shingles(tokens, starts, self.spelt, self.largest_key)
         rows = np.flatnonzero(self.filter.take(self.filter_slots(keys)))
         rows = rows[keys[rows].argsort()]  # in order, the searches find their way in the CPU's cache
         entries = np.searchsorted(self.keys, keys[rows]).clip(max=len(self.keys) - 1)
         found = (self.keys[entries] == keys[rows]) & self.is_sought[entries]
         entries = entries[found]
 
-        starts = np.flatnonzero(tokens == BOS).astype(np.int32)
         sources = np.searchsorted(starts, positions[rows[found]], "right")  # 0 before the first BOS
         source_shingles = np.diff(np.searchsorted(positions, starts), prepend=0, append=len(keys))
         owners = self.owners[entries]

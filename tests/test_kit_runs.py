@@ -247,7 +247,9 @@ def test_the_plot_shows_the_runs_figures(golf, copy_run, smoke_run, tmp_path):
     losses, stages, sizes = plot.draw([run]).axes
     assert list(losses.lines[0].get_ydata()) == smoke_run.losses
     scorers = [total["bpb"] for total in result["scorers"].values()]
-    assert list(stages.lines[0].get_xdata()) == pytest.approx([result["prequant_bpb"], result["quantized_bpb"], *scorers])
+    assert list(stages.lines[0].get_xdata()) == pytest.approx(
+        [result["prequant_bpb"], result["quantized_bpb"], *scorers]
+    )
     widths = [1000 * bar.get_width() for bar in sizes.patches]
     assert sum(widths) == pytest.approx(result["artifact_bytes"]) and min(widths) > 0 and len(widths) > 4
     golf("plot", run.folder, copy_run("b"), "--out", "new/plot.png")

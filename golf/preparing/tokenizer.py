@@ -121,7 +121,7 @@ class Tokenizer:
         if sizes.max(initial=0) > np.iinfo(np.uint16).max:
             raise DataError(f"In the document that starts {text[:40]!r}, one token swallows over 65,535 bytes of text.")
         spelt = normalised.removeprefix(self.dummy_prefix).replace(caseops.SPACE_MARK.encode(), b" ")
-        decoded = text if spelt == transformed else self.decode(tokens)
+        decoded = text if spelt == transformed else caseops.decode(spelt.decode())
         return Encoded(tokens, with_first(0, sizes), spelt == transformed, hashlib.sha256(decoded.encode()).digest())
 
 
