@@ -17,6 +17,7 @@ from golf.preparing import DataError
 from golf.preparing.dataset import CONTEST_DATASET, read_values, replacing, write_manifest
 from golf.preparing.documents import list_files, read_documents
 from golf.preparing.encoding import write_training, write_validation
+from golf.preparing.recipe import write_recipe
 from golf.preparing.tokenizer import MAX_VOCAB_SIZE, Tokenizer, train_tokenizer
 
 CONTEST_VAL_DOCS = 50_000
@@ -40,7 +41,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     paths: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend", "metavar": "PATH"}
     count: dict[str, Any] = {"type": whole_number(1), "metavar": "N"}
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--docs", **paths, help="JSON Lines files (.jsonl, also .gz or .zst), text files or folders")
+    source.add_argument("--docs", **paths, help="Parquet, JSON Lines, JSON, CSV, TSV or text files, or folders")
     source.add_argument("--demo", action="store_true", help="the documentation that comes with Python")
     source.add_argument("--download", choices=("caseops", "sp1024"), help="one of the contest's hosted data sets")
     parser.add_argument("--out", type=Path, default=Path("data"), metavar="DIR", help="the DATA_PATH to be (data)")
@@ -50,6 +51,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     text_options = [
         split.add_argument("--val", **paths, help="validation documents, in the forms of --docs"),
         split.add_argument("--val-docs", **count, help=f"validate on the first N documents ({CONTEST_VAL_DOCS})"),
+        text.add_argument("--text-key", metavar="NAME", help="the key or the column that holds the text (text)"),
         text.add_argument("--max-docs", **count, help="read only the first N documents of --docs"),
         vocabulary.add_argument("--sp", type=Path, metavar="MODEL", help="use this SentencePiece model"),
         vocabulary.add_argument(
@@ -80,6 +82,7 @@ class Corpus:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.files, self.val_files, self.max_docs = list_files(args.docs), list_files(args.val or []), args.max_docs
+        self.text_key = args.text_key or "text"
         self.val_docs = 0 if args.val else args.val_docs or self.default_val_docs()
         self.description = f"first {self.val_docs} documents" if self.val_docs else "separate files"
 
@@ -90,17 +93,17 @@ class Corpus:
         if found < 2:
             raise DataError(
                 f"--docs holds {found} document(s), and the two splits need one each. "
-                "A .jsonl file holds a document on each line; any other file is one document."
+                "A line of JSON or a row of a table is a document; a text file is one document."
             )
         share = max(1, round(SMALL_VAL_SHARE * found))
         print(f"{found:,} documents are too few for the contest's split: the first {share:,} are for validation.")
         return share
 
-    @staticmethod
-    def read(files: Sequence[Path], limit: int | None, label: str) -> Iterator[str]:
+    def read(self, files: Sequence[Path], limit: int | None, label: str) -> Iterator[str]:
         total, unit = (limit, "docs") if limit else (sum(path.stat().st_size for path in files), "B")
         with tqdm(total=total, desc=label, unit=unit, unit_scale=True, leave=False, disable=None) as bar:
-            yield from itertools.islice(read_documents(files, lambda size: bar.update(1 if limit else size)), limit)
+            documents = read_documents(files, lambda size: bar.update(1 if limit else size), self.text_key)
+            yield from itertools.islice(documents, limit)
 
     def validation(self) -> Iterator[str]:
         if self.val_docs:
@@ -135,7 +138,9 @@ def prepare_text(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
         finder = CopyFinder.of_tokens(read_values(staging, "val"), tokenizer)
         train = write_training(staging, corpus.training(), tokenizer, workers, shard_size, finder.are_original)
         facts = {"source": source, "split": corpus.description, "train": train, "val": val}
-        return folder, write_manifest(staging, tokenizer, facts)
+        manifest = write_manifest(staging, tokenizer, facts)
+    write_recipe(args, corpus.files, corpus.val_files, corpus.val_docs, folder)
+    return folder, manifest
 
 
 def prepare_demo(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:

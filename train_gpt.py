@@ -45,6 +45,7 @@ Matrices are [outputs, inputs], and X' is the transpose of X. Losses are in nats
 from __future__ import annotations
 
 import ast
+import base64
 import bz2
 import contextlib
 import copy
@@ -153,7 +154,9 @@ class RunSettings:
         "auto", "FlashAttention-3, torch's own flash kernel, or SDPA", choices=("auto", "flash3", "flash", "sdpa")
     )
     triton_kernels: bool = setting(True, "On Hopper and later GPUs, fuse the MLP's activation and the loss")
-    memory_gb: float = setting(0.0, "Memory a rank may spend on activations; 0 is 80% of a GPU, or 2 GB on a CPU")
+    memory_gb: float = setting(
+        0.0, "Memory a rank may spend on activations; 0 is 80% of a GPU, or 2 GB on a CPU", 0, 1e6
+    )
 
 
 @dataclass(frozen=True)
@@ -210,7 +213,7 @@ class ModelSettings:
 class TrainSettings:
     max_wallclock_seconds: float = setting(600.0, "Budget for training plus calibration; 0 leaves only ITERATIONS")
     iterations: int = setting(20000, "Most steps; the schedule follows whichever limit is nearer", low=1)
-    train_batch_tokens: int = setting(786432, "Tokens in a step", low=1)
+    train_batch_tokens: int = setting(786432, "Tokens in a step", low=1, high=2**31)
     micro_batches: int = setting(8, "Parts of a step, each clipped on its own and dealt out to the ranks", low=1)
     train_seq_len: int = setting(2048, "Documents are cut every N tokens", low=1, high=MAX_CONTEXT)
     train_seq_schedule: str = setting(
@@ -300,11 +303,11 @@ class ScoreSettings:
     eval_stride: int = setting(0, "Without TTT, slide the window by N tokens instead of cutting; 0 is off")
     ttt_enabled: bool = setting(True, "Adapt to each document after scoring each chunk of it")
     ttt_chunk_size: int = setting(48, "Targets scored between two updates, at first", low=1)
-    ttt_chunk_growth: float = setting(0.0, "Later chunks grow to this share of their position in the document")
+    ttt_chunk_growth: float = setting(0.0, "Later chunks grow to this share of their position in the document", 0, 1e6)
     ttt_max_chunk: int = setting(256, "Chunks stop growing at this size", low=1)
     ttt_recompute: int = setting(MAX_CONTEXT, "Tokens before a chunk that are read again; earlier keys are cached")
     ttt_eval_seq_len: int = setting(2560, "Tokens that the model reads for a chunk", low=1, high=MAX_CONTEXT)
-    ttt_batch_size: int = setting(32, "Most documents scored side by side", low=1)
+    ttt_batch_size: int = setting(32, "Most documents scored side by side", low=1, high=2**20)
     ttt_lora_rank: int = setting(80, "Rank of the adapters", low=1)
     ttt_lora_alpha: float = setting(144.0, "An adapter's output is multiplied by alpha over rank")
     ttt_lora_lr: float = setting(7.5e-5, "AdamW rate of the adapters; it grows as the root of the chunk")
@@ -1533,7 +1536,8 @@ def quantize_int6(checkpoint: Checkpoint, export: ExportSettings) -> Arrays:
             stored[name] = weight.half()
             continue
         max_code, sigmas = int6_grid(name, export)
-        reach = torch.maximum(sigmas * weight.std(1), weight.mean(1).abs())  # a constant row has no deviation
+        deviation = weight.std(1, correction=int(weight.size(1) > 1))
+        reach = torch.maximum(sigmas * deviation, weight.mean(1).abs())  # a constant row has no deviation
         step = float16_step(reach / max_code)
         hessian = checkpoint.hessians.get(hessian_name(name), torch.eye(weight.size(1)))
         codes = gptq(weight, hessian, step, max_code)
@@ -3477,7 +3481,38 @@ OTHER_ENTRIES = {
 # Stored files that lack a setting were made before it existed, when the entry behaved as these values say.
 BEFORE_DECLARED = {"MIXER_ENABLED": False, "TTT_CHUNK_GROWTH": 0.0}
 OUR_PREFIXES = ("TTT_", "PHASED_TTT_", "MUON_", "GPTQ_", "LQER_", "NGRAM_", "PPM_", "MIXER_", "WARMDOWN_")
-OTHER_PROGRAMS_VARIABLES = ("NUM_THREADS", "MEMORY_MB", "SPEED", "RESET")  # close to ours in spelling only
+DATA_ALIASES = ("DATA_DIR", "DATASETS_DIR")  # other entries' names for DATA_PATH; the later wins
+DATA_VARIABLE = re.compile(r"(DATA|DATASETS?|TOKENIZER|TRAIN|VAL)(_[A-Z]+)?_(DIR|PATH|ROOT|FOLDER|FILES?|GLOB|PATTERN)")
+# Any variable that is no setting is named in the log, unless this shows that it belongs to the machine.
+MACHINES_VARIABLE = re.compile(
+    r"(CUDA|CUBLAS|CUDNN|NCCL|GLOO|NV|NVIDIA|TORCH[A-Z]*|PYTORCH|TRITON|NUMBA|OMP|MKL|OPENBLAS|PYTHON[A-Z]*|PIP|CONDA|"
+    r"VIRTUAL|HF|SLURM|RUNPOD|KUBERNETES|JUPYTER|COLAB|GITHUB|AWS|SSH|TMUX|XDG|LC|LD|LS|LOCAL|GROUP|ROLE|MASTER|WORLD|"
+    r"RANK|PATH|HOME|PWD|OLDPWD|SHELL|SHLVL|USER|LOGNAME|HOSTNAME|TERM|LANG|TMPDIR)(_.*)?"
+    r"|(.*_)?(KEY|TOKEN|SECRET|PASSWORD|PROXY|CA|CERTS?|HOME|HOST|PORT|VERSION)(_.*)?"
+    r"|NUM_THREADS|MEMORY_MB|SPEED|RESET"  # close to ours in spelling only
+)
+# Settings that act only while another is on, which is marked + here, or off.
+ACTS_ONLY_WITH = {
+    "(PHASED_)?TTT_(?!ENABLED|CHUNK_SIZE).*": "+TTT_ENABLED",
+    "EVAL_STRIDE": "-TTT_ENABLED",
+    "TTT_MAX_CHUNK": "+TTT_CHUNK_GROWTH",
+    "PHASED_TTT_NUM_PHASES|TTT_WARM_START_A": "+PHASED_TTT_PREFIX_DOCS",
+    "(TOKEN|WITHIN|WORD|AGREE)_.*": "+NGRAM_TILT_ENABLED",
+    "WITHIN_TAU": "+WITHIN_BOOST",
+    "WORD_(TAU|ORDER)": "+WORD_BOOST",
+    "NGRAM_(?!TILT|CACHE|SCOPE).*|HEDGE_.*": "+NGRAM_CACHE",
+    "NGRAM_ALPHA": "-NGRAM_ENTROPY",
+    "NGRAM_ENT_.*": "+NGRAM_ENTROPY",
+    "HEDGE_BETA": "+HEDGE_ENABLED",
+    "PPM_(?!ENABLED).*": "+PPM_ENABLED",
+    "NGRAM_SCOPE": "+MIXER_ENABLED",
+    "LQER_(?!ENABLED).*": "+LQER_ENABLED",
+    "SWA_EVERY": "+SWA_ENABLED",
+    "EMA_DECAY": "-SWA_ENABLED",
+    "LOOP_.*|ENABLE_LOOPING_AT": "+NUM_LOOPS",
+    "VE_LAYERS": "+VE_DIM",
+    "SPARSE_ATTN_GATE_SCALE": "+SPARSE_ATTN_GATE_ENABLED",
+}
 TRUTH = {
     **dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True),
     **dict.fromkeys(("0", "false", "f", "no", "n", "off"), False),
@@ -3488,6 +3523,8 @@ def parse_setting(name: str, text: str) -> Any:
     kind = type(DECLARED[name].default)
     rules = DECLARED[name].metadata
     word = text.strip().lower()
+    if text.encode(errors="replace").decode() != text:
+        raise UserError(f"{name} holds bytes that are not UTF-8. Set it again from a UTF-8 terminal or file.")
     if rules["choices"]:
         if "on" in rules["choices"] and word in TRUTH:
             return "on" if TRUTH[word] else "off"
@@ -3506,18 +3543,26 @@ def parse_setting(name: str, text: str) -> Any:
         raise UserError(f"{name}={text} is neither true nor false. Use 1 or 0.")
     with contextlib.suppress(ValueError):
         number = int(word) if word.isdigit() else float(word)
-        if math.isfinite(number) and kind(number) == number and rules["low"] <= number <= rules["high"]:
+        high = min(rules["high"], 2**63 - 1 if kind is int else sys.float_info.max)
+        if rules["low"] <= number <= high and kind(number) == number:
             return kind(number)
     span = f"of {rules['low']} or more" if rules["high"] == math.inf else f"from {rules['low']} to {rules['high']}"
     raise UserError(f"{name}={text} is not valid. Use a {'whole ' if kind is int else ''}number {span}.")
 
 
-def near_misses(name: str, cutoff: float) -> list[str]:
+def near_misses(name: str) -> list[str]:
     """The settings that this name may have been meant for, likeliest first."""
     words = set(name.split("_"))
+    abbreviated = [known for known in DECLARED if known == name.replace("WEIGHT_DECAY", "WD")]
     with_more_words = [known for known in DECLARED if len(words) > 1 and words < set(known.split("_"))]
     anagrams = [known for known in DECLARED if sorted(known) == sorted(name)]
-    return with_more_words + anagrams + difflib.get_close_matches(name.upper(), DECLARED, n=1, cutoff=cutoff)
+    return abbreviated + with_more_words + anagrams + difflib.get_close_matches(name.upper(), DECLARED, 1, 0.85)
+
+
+def switches_of(name: str) -> list[str]:
+    """For X_ENABLED, the settings of X that 0 turns off."""
+    family = [known for known in DECLARED if name.endswith("_ENABLED") and known.startswith(name[: -len("ENABLED")])]
+    return [known for known in family if "0 is off" in DECLARED[known].metadata["doc"]]
 
 
 def refuse_unknown(name: str, text: str) -> None:
@@ -3525,14 +3570,19 @@ def refuse_unknown(name: str, text: str) -> None:
     if name in OTHER_ENTRIES:
         if OTHER_ENTRIES[name] not in (None, TRUTH.get(text.strip().lower().removesuffix(".0"))):
             raise UserError(
-                f"{name}={text} asks for something this entry lacks. Remove it, or set it to {OTHER_ENTRIES[name]:d}."
+                f"{name} asks for something this entry lacks. Remove it, or set it to {OTHER_ENTRIES[name]:d}."
             )
         return
-    ours = name.startswith(OUR_PREFIXES)
-    close = near_misses(name, cutoff=0.6 if ours else 0.85)
-    if not ours:
-        if not close or name in OTHER_PROGRAMS_VARIABLES:
-            return
+    if name in DATA_ALIASES:
+        return
+    if DATA_VARIABLE.fullmatch(name):
+        raise UserError(f"{name} is not a setting, so other data would be read. Unset it, and use DATA_PATH.")
+    close = near_misses(name)
+    if name.startswith(OUR_PREFIXES):
+        close = switches_of(name) or close
+    elif not close or MACHINES_VARIABLE.fullmatch(name):
+        return
+    else:
         try:
             parse_setting(close[0], text)
         except UserError:
@@ -3541,23 +3591,53 @@ def refuse_unknown(name: str, text: str) -> None:
     raise UserError(f"{name} is not a setting. {advice}; --help lists every setting.")
 
 
+def ignored_variables(environ: Mapping[str, str]) -> list[str]:
+    """The names of all that might be a switch of some other entry. Their values could be secrets."""
+    known = {*DECLARED, *OTHER_ENTRIES, *DATA_ALIASES}
+    names = (name for name, text in environ.items() if text and re.fullmatch(r"[A-Z][A-Z\d_]*", name))
+    return sorted(name for name in names if name not in known and not MACHINES_VARIABLE.fullmatch(name))
+
+
 def requested_variables(environ: Mapping[str, str]) -> dict[str, Any]:
     """What the user asked for: the presets in order, then the variables. An empty variable counts as unset."""
     texts: dict[str, str] = {}
+    mistakes = []
     for preset in re.findall(r"[^,\s]+", environ.get("PRESET", "")):
         if preset not in PRESETS:
-            raise UserError(f"PRESET={preset} does not exist. Use one or more of: {', '.join(PRESETS)}.")
+            mistakes.append(f"PRESET={preset} does not exist. Use one or more of: {', '.join(PRESETS)}.")
         if preset == "record":  # the defaults, which win over earlier presets too
             texts.clear()
-        texts.update(re.findall(r"(\w+)=(\S+)", PRESETS[preset]))
-    for name, text in environ.items():
-        if text and name in DECLARED:
-            texts[name] = text
-        elif text:
-            refuse_unknown(name, text)
+        texts.update(re.findall(r"(\w+)=(\S+)", PRESETS.get(preset, "")))
+    texts.update(("DATA_PATH", environ[alias]) for alias in DATA_ALIASES if environ.get(alias))
+    texts.update((name, text) for name, text in environ.items() if text)
     if texts.keys() & INT6_SETTINGS:  # these would mean nothing to the trellis
         texts.setdefault("QUANTIZER", "int6")
-    return {name: parse_setting(name, text) for name, text in texts.items()}
+
+    requested = {}
+    for name, text in texts.items():
+        try:
+            if name in DECLARED:
+                requested[name] = parse_setting(name, text)
+            else:
+                refuse_unknown(name, text)
+        except UserError as mistake:
+            mistakes.append(str(mistake))
+    if mistakes:
+        raise UserError(all_mistakes(mistakes, requested, environ))
+    return requested
+
+
+def all_mistakes(mistakes: list[str], requested: Mapping[str, Any], environ: Mapping[str, str]) -> str:
+    """With all else that a launch would say of the variables, so that one more launch is enough."""
+    if not requested.keys() & {"EXPORT_CHECKPOINT", "EVAL_ARTIFACT"}:  # a file brings other defaults
+        try:
+            make_settings(requested)
+        except UserError as disagreement:
+            mistakes = [*mistakes, str(disagreement)]
+    refused = {mistake.split()[0] for mistake in mistakes}
+    ignored = [name for name in ignored_variables(environ) if name not in refused]
+    also = f" These are no settings either, and would be ignored: {' '.join(ignored)}." if ignored else ""
+    return "\n  ".join(mistakes) + also
 
 
 def make_settings(variables: Mapping[str, Any]) -> Settings:
@@ -3604,13 +3684,17 @@ def check_together(settings: Settings) -> None:
         "NGRAM_MIN_ORDER must be at most NGRAM_ORDER": score.ngram_min_order <= score.ngram_order,
         "NGRAM_ENT_BASE plus NGRAM_ENT_RANGE must be below 1": score.ngram_ent_base + score.ngram_ent_range < 1,
         f"this SCORER needs {headline_switch} on": score.headline in score.scorers,
-        "with PPM_SUBSET_TOKENS, SCORER cannot be ppm": score.headline in score.possible_headlines,
+        "with PPM_SUBSET_TOKENS, SCORER cannot be ppm": (
+            score.headline in score.possible_headlines or score.headline not in score.scorers
+        ),
     }
     values = settings.variables()
-    for rule, holds in rules.items():
-        if not holds:
-            now = " ".join(f"{word}={values[word]}" for word in re.findall(r"\w+", rule) if word in values)
-            raise UserError(f"Settings disagree: {rule}. They are {now}.")
+    broken = []
+    for rule in (rule for rule, holds in rules.items() if not holds):
+        now = " ".join(f"{word}={values[word]}" for word in re.findall(r"\w+", rule) if word in values)
+        broken.append(f"Settings disagree: {rule}. They are {now}.")
+    if broken:
+        raise UserError("\n  ".join(broken))
 
 
 def help_text() -> str:
@@ -3632,6 +3716,20 @@ def help_text() -> str:
 # ======================================================================================================================
 
 CGROUPS = Path("/sys/fs/cgroup")
+
+
+def launcher_number(name: str, default: int) -> int:
+    """One of the variables that torchrun sets."""
+    text = os.environ.get(name, "").strip()
+    if text and not text.isdecimal():
+        raise UserError(f"{name} is not a whole number. Unset it: torchrun sets it.")
+    return int(text or default)
+
+
+def end_with_parent() -> None:
+    """Have Linux send SIGTERM when the process that started this one dies, even by SIGKILL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, int(signal.SIGTERM))  # PR_SET_PDEATHSIG
 
 
 class DeviceInfo(NamedTuple):
@@ -3678,16 +3776,20 @@ class Runtime:
         """Pick this rank's device, and join the other ranks if torchrun started us."""
         device = torch.device("cpu")
         if torch.cuda.is_available():
-            ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            ranks = launcher_number("LOCAL_WORLD_SIZE", 1)
             gpus = torch.cuda.device_count()
             if ranks > gpus:
                 raise UserError(f"{ranks} processes need {ranks} GPUs, and there are {gpus}. Lower --nproc_per_node.")
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            device = torch.device("cuda", launcher_number("LOCAL_RANK", 0))
             torch.cuda.set_device(device)
             torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape, and TTT has hundreds
         keep_freed_memory()
         # Also for one rank, so that a trial on one GPU runs the collectives that eight will.
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 or dist.is_torchelastic_launched():
+        if launcher_number("WORLD_SIZE", 1) > 1 or dist.is_torchelastic_launched():
+            if not all(map(os.environ.get, ("RANK", "MASTER_ADDR", "MASTER_PORT"))):
+                raise UserError("WORLD_SIZE is set, but no launcher started this process. Unset it, or use torchrun.")
+            if dist.is_torchelastic_launched():
+                end_with_parent()
             # Imported later, it would keep the process group alive, whose threads can then abort the exit.
             importlib.import_module("torch._dynamo")
             if device.type == "cuda":
@@ -3736,8 +3838,11 @@ class Runtime:
 
     def log(self, line: str) -> None:
         if self.rank == 0:
-            tqdm.write(line)
-            sys.stdout.flush()
+            try:
+                tqdm.write(line)
+                sys.stdout.flush()
+            except OSError:  # Ctrl-C also ends `tee`, and the run has yet to save its work
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             if self.log_path:
                 with self.log_path.open("a", encoding="utf-8") as file:
                     print(line, file=file)
@@ -4391,7 +4496,9 @@ def read_shard(path: Path) -> np.ndarray:
         raise UserError(f"{path} is not a token shard. Prepare or download the data again.")
     if path.stat().st_size != SHARD_HEADER_BYTES + 2 * header[2]:
         raise UserError(f"{path} does not hold the {header[2]} tokens it declares. Prepare or download the data again.")
-    return np.memmap(path, "u1", "r")[SHARD_HEADER_BYTES:].view("<u2", np.ndarray)
+    # NumPy's own map would keep the file open, and a data set may have more shards than a process may have files.
+    mapped = torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8)
+    return mapped.numpy()[SHARD_HEADER_BYTES:].view("<u2")
 
 
 @dataclass(frozen=True)
@@ -4401,6 +4508,7 @@ class Dataset:
     tokenizer: sentencepiece.SentencePieceProcessor | None
     tokenizer_sha256: str | None
     hosted_val_tokens: int = 0  # what the contest's own manifest gives, for shards in its layout
+    tokenizer_path: str = ""
 
     def shards(self, kind: str) -> list[np.ndarray]:
         """The "train", "val" or "val_bytes" shards in order, checked against the manifest."""
@@ -4511,7 +4619,7 @@ def open_dataset(run: RunSettings) -> Dataset:
         tokenizer.load_from_serialized_proto(model)
     except (RuntimeError, ValueError):
         raise UserError(f"{path} is not a SentencePiece model. Set TOKENIZER_PATH to the .model file.") from None
-    return Dataset(folder, manifest, tokenizer, sha256(model), hosted_val_tokens)
+    return Dataset(folder, manifest, tokenizer, sha256(model), hosted_val_tokens, str(path))
 
 
 def check_vocabulary(largest_id: int, vocab_size: int, folder: Path) -> None:
@@ -5295,10 +5403,9 @@ def choose_kernels(settings: Settings, runtime: Runtime) -> None:
 # 15. The packer
 # ======================================================================================================================
 
-# Raw bytes are a fifth smaller than base 85. Triton finds a kernel's source in linecache.
-UNPACKER = b"""#coding:latin-1
-import bz2,linecache
-s=bz2.decompress('''%b'''.encode("latin-1")).decode()
+# Raw bytes would be a fifth smaller than base 85, but not UTF-8. Triton finds a kernel's source in linecache.
+UNPACKER = b"""import base64,bz2,linecache
+s=bz2.decompress(base64.b85decode("%b")).decode()
 n="train_gpt.unpacked.py"
 linecache.cache[n]=len(s),None,s.splitlines(True),n
 exec(compile(s,n,"exec"))
@@ -5382,7 +5489,7 @@ def shrink(source: bytes) -> str:
 
 
 def is_packed(script: bytes) -> bool:
-    return script.startswith(UNPACKER[:15])
+    return script.startswith(UNPACKER.splitlines()[0])
 
 
 def pack_script(source: bytes) -> bytes:
@@ -5390,17 +5497,12 @@ def pack_script(source: bytes) -> bytes:
     if is_packed(source):
         return source
     packed = bz2.compress(shrink(source.removeprefix(b"\xef\xbb\xbf")).encode())  # an editor may add a BOM
-    # Escape only what a string literal cannot hold.
-    packed = re.sub(rb"\\|'(?='|\Z)", rb"\\\g<0>", packed)
-    packed = re.sub(rb"\0(?=\d)", rb"\\000", packed)
-    return UNPACKER % packed.replace(b"\0", b"\\0").replace(b"\r", b"\\r")
+    return UNPACKER % base64.b85encode(packed)
 
 
 def unpack_script(packed: bytes) -> str:
     """The text that the packed script runs."""
-    literals = (node.value for node in ast.walk(ast.parse(packed)) if isinstance(node, ast.Constant))
-    compressed = next(literal for literal in literals if isinstance(literal, str) and literal.startswith("BZh"))
-    return bz2.decompress(compressed.encode("latin-1")).decode()
+    return bz2.decompress(base64.b85decode(packed.split(b'"')[1])).decode()
 
 
 # ---- Optional scorers ------------------------------------------------------------------------------------------------
@@ -5562,6 +5664,7 @@ class Source(NamedTuple):
     metadata: ModelMetadata | None = None
     checkpoint: Checkpoint | None = None
     artifact: bytes | None = None
+    sha256: str = ""
 
 
 def read_source(checkpoint_path: str, artifact_path: str = "") -> Source:
@@ -5573,9 +5676,9 @@ def read_source(checkpoint_path: str, artifact_path: str = "") -> Source:
     content = on_rank_zero(Path(path).read_bytes)
     origin = on_rank_zero(lambda: Origin.read(Path(path), content))
     if artifact_path:
-        return Source(origin, decode_artifact(content, path).metadata, artifact=content)
+        return Source(origin, decode_artifact(content, path).metadata, artifact=content, sha256=sha256(content))
     checkpoint = decode_checkpoint(content, path)
-    return Source(origin, checkpoint.metadata, checkpoint)
+    return Source(origin, checkpoint.metadata, checkpoint, sha256=sha256(content))
 
 
 # ---- Planning --------------------------------------------------------------------------------------------------------
@@ -5665,6 +5768,8 @@ def inspect_run(environ: Mapping[str, str], device: torch.device) -> RunPlan:
         split = whole.head(settings.run.val_docs, settings.run.val_tokens)
         if not split.target_bytes.any():
             raise UserError("The validation documents to be scored hold no text. Raise VAL_DOCS, or use other data.")
+        if settings.score.ppm_enabled and not split.head(0, settings.score.ppm_subset_tokens).target_bytes.any():
+            raise UserError("The targets of PPM_SUBSET_TOKENS hold no text. Raise it.")
         check_piece_bytes(dataset, whole)
         validation_sha256 = sha256(whole.tokens)
         shard_heads = [] if metadata else [(len(shard), sha256(shard[:32768])) for shard in dataset.shards("train")]
@@ -5683,7 +5788,7 @@ def inspect_run(environ: Mapping[str, str], device: torch.device) -> RunPlan:
         split=split,
         script=script,
         folder=Path(settings.run.artifact_dir),
-        identity=run_identity(settings, script, validation_sha256, training_data),
+        identity=run_identity(settings, script, validation_sha256, training_data, source.sha256),
         metadata=metadata,
         checkpoint=source.checkpoint,
         artifact=source.artifact,
@@ -5706,14 +5811,25 @@ def lock_folder(folder: Path) -> int:
     return descriptor
 
 
+def starts_from_own_file(plan: RunPlan) -> bool:
+    """From the folder's model, or from its checkpoint if that made any model that is there."""
+    model = plan.folder / "model.golf"
+    if plan.artifact:
+        return model.exists() and model.read_bytes() == plan.artifact
+    checkpoint = plan.settings.run.export_checkpoint
+    if not (checkpoint and Path(checkpoint).resolve() == (plan.folder / "checkpoint.pt").resolve()):
+        return False
+    made_model = Origin.read(model, model.read_bytes()).training if model.exists() else None
+    return not model.exists() or (made_model is not None and made_model == plan.origin.training)
+
+
 def claim_folder(plan: RunPlan) -> str:
     """Refuse to overwrite what cost time to make. Return the hardware of this run's starts so far."""
     folder = plan.folder
     if (folder / "result.json").exists():
         raise UserError(f"{folder} holds a finished run. Choose another RUN_ID or ARTIFACT_DIR.")
     claim = lock_folder(folder)
-    source = plan.settings.run.export_checkpoint or plan.settings.run.eval_artifact
-    if source and Path(source).resolve().parent == folder.resolve():
+    if starts_from_own_file(plan):
         return plan.hardware
 
     # The claim holds the identity of the run that wrote here, and then a line for each machine that it was started on.
@@ -5722,6 +5838,8 @@ def claim_folder(plan: RunPlan) -> str:
     furthest = next((name for name in continued_by if (folder / name).exists()), None)
     if not furthest:
         machines = []
+        if (folder / "submission.json").exists():  # as in a record
+            raise UserError(f"{folder} holds a submission.json. Choose another RUN_ID or ARTIFACT_DIR.")
     elif owner != plan.identity:
         way = f"{continued_by[furthest]}={folder / furthest}" if continued_by[furthest] else "those"
         raise UserError(
@@ -5766,14 +5884,32 @@ def log_origin(plan: RunPlan) -> None:
     plan.runtime.log(f"started_from:{run.export_checkpoint or run.eval_artifact} training:{vouched}")
 
 
+def why_idle(name: str, settings: Settings) -> str:
+    """Why this setting cannot act, or ""."""
+    final = settings.variables()
+    if name in INT6_SETTINGS and settings.export.quantizer != "int6":
+        return "it needs QUANTIZER=int6"
+    for pattern, condition in ACTS_ONLY_WITH.items():
+        needs_on = condition.startswith("+")
+        if re.fullmatch(pattern, name) and bool(final[condition[1:]]) != needs_on:
+            return f"it needs {condition[1:]} {'on' if needs_on else 'off'}"
+    return ""
+
+
 def log_idle_variables(environ: Mapping[str, str], settings: Settings, runtime: Runtime) -> None:
     requested = requested_variables(environ)
     final = settings.variables()
     for name in sorted(name for name, text in environ.items() if text):
         if name in requested and requested[name] != final[name]:
             runtime.log(f"no_effect:{name} (the file was made with {final[name]})")
-        elif name in OTHER_ENTRIES or (name in INT6_SETTINGS and settings.export.quantizer != "int6"):
+        elif name in requested and (reason := why_idle(name, settings)):
+            runtime.log(f"no_effect:{name} ({reason})")
+        elif name in DATA_ALIASES and environ[name] != settings.run.data_path:
+            runtime.log(f"no_effect:{name} (the data is that of DATA_PATH:{settings.run.data_path})")
+        elif name in OTHER_ENTRIES:
             runtime.log(f"no_effect:{name}")
+    if ignored := ignored_variables(environ):
+        runtime.log(f"not_settings:{','.join(ignored)} (these variables are ignored)")
 
 
 # ---- What would otherwise fail once the training is paid for ---------------------------------------------------------
@@ -5792,7 +5928,7 @@ def switches_off(score: ScoreSettings) -> list[str]:
 
 
 def check_host_memory(plan: RunPlan) -> None:
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    ranks_here = launcher_number("LOCAL_WORLD_SIZE", 1)
     tables = scorers_host_bytes(plan.settings.score, len(plan.split.target_bytes))
     needed = tables + (ranks_here * GPU_RANK_HOST_BYTES if plan.runtime.on_gpu else 0)
     free = free_host_memory()
@@ -5865,6 +6001,19 @@ def check_model(config: ModelSettings, runtime: Runtime) -> None:
         runtime.log(f"no_gradient:{','.join(sorted(unused))} (the model does not use them)")
     if torch.dist(in_training["embedding"], in_scoring["embedding"]) > 1e-3 * in_scoring["embedding"].norm():
         runtime.log("loss_mismatch: the gradient of GPT.summed_loss is not that of the cross-entropy of GPT.logits")
+
+
+def check_scoring_memory(plan: RunPlan) -> None:
+    """Batches shrink to fit the memory, but not below one document."""
+    runtime = plan.runtime
+    model = GPT(plan.settings.model, runtime.score_dtype, runtime.kernels)
+    needed = document_bytes(Evaluator(model, True, plan.settings, runtime, []), int(plan.split.lengths.max()))
+    free = min(gather(runtime.describe(runtime.device).spare_bytes if runtime.on_gpu else free_host_memory()))
+    if needed > free:
+        raise DoesNotFit(
+            f"Scoring one document may need {needed / 1e9:.3g} GB, and {free / 1e9:.3g} are free. "
+            "Lower TTT_LORA_RANK, or the context: TTT_EVAL_SEQ_LEN or EVAL_SEQ_LEN."
+        )
 
 
 def check_ttt_compiles(settings: Settings, runtime: Runtime) -> None:
@@ -6023,7 +6172,8 @@ def lossy_note(data: Mapping[str, Any]) -> str:
 
 
 def describe_software(runtime: Runtime) -> dict[str, str]:
-    return {"python": platform.python_version(), "torch": torch.__version__, **runtime.kernel_names}
+    versions = {"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda or "none"}
+    return versions | runtime.kernel_names
 
 
 def broken_limits(result: Mapping[str, Any], cap: int) -> list[str]:
@@ -6114,6 +6264,10 @@ def log_final_score(plan: RunPlan, result: Mapping[str, Any]) -> None:
     for limit in broken_limits(result, plan.settings.run.submission_size_cap):
         plan.runtime.log(f"over_limit {limit}")
     label = "final" if plan.split.whole else "final_subset"
+    # In the words that the contest's reviewers search logs for.
+    plan.runtime.log(f"total_eval_time:{result['eval_seconds']:.1f}s")
+    exact = "val_loss:{val_loss:.8f} val_bpb:{val_bpb:.8f}".format(**result)
+    plan.runtime.log(f"{label}_{plan.settings.export.quantizer}_roundtrip_exact {exact}")
     score = "scorer:{scorer} val_loss:{val_loss:.8f} val_bpb:{val_bpb:.8f} artifact_bytes:{artifact_bytes}"
     clocks = ("train_seconds", "eval_seconds", "total_seconds")
     times = key_value_line({name: f"{result[name]:.1f}" for name in clocks if result[name]})
@@ -6132,6 +6286,7 @@ def execute_run(plan: RunPlan) -> dict[str, Any]:
     runtime.log(key_value_line({**describe_software(runtime), "score_dtype": runtime.score_dtype}))
     data = describe_data(plan)
     runtime.log(key_value_line(data))
+    runtime.log(f"val_tokens:{data['scored_tokens']}")
     if note := lossy_note(data):
         runtime.log(f"note: {note}")
     if plan.dataset.hosted_val_tokens and not (plan.split.whole or settings.run.val_docs or settings.run.val_tokens):
@@ -6141,6 +6296,7 @@ def execute_run(plan: RunPlan) -> dict[str, Any]:
     runtime.log(key_value_line(settings.variables()))
     if not plan.artifact:
         check_export(settings, plan.checkpoint, cap - len(plan.script.packed))
+    check_scoring_memory(plan)
     if not (plan.artifact or plan.checkpoint):
         on_rank_zero(lambda: check_disk(settings, plan.folder))
         on_rank_zero(lambda: check_model(settings.model, runtime))
@@ -6160,11 +6316,13 @@ def execute_run(plan: RunPlan) -> dict[str, Any]:
 
 
 def continuing_command() -> str:
-    variables = [f"{name}={shlex.quote(text)}" for name, text in os.environ.items() if name in DECLARED]
-    ranks = os.environ.get("WORLD_SIZE", "1")
-    ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "1")
+    variables = [
+        f"{name}={shlex.quote(text)}" for name, text in os.environ.items() if name in (*DECLARED, *DATA_ALIASES)
+    ]
+    ranks = launcher_number("WORLD_SIZE", 1)
+    ranks_here = launcher_number("LOCAL_WORLD_SIZE", 1)
     nodes = "--standalone" if ranks == ranks_here else "..."
-    launcher = "python" if ranks == "1" else f"torchrun {nodes} --nproc_per_node={ranks_here}"
+    launcher = "python" if ranks == 1 else f"torchrun {nodes} --nproc_per_node={ranks_here}"
     return " ".join([*variables, launcher, shlex.quote(sys.argv[0])])
 
 

@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -14,13 +16,15 @@ COMMANDS = {
     "audit": "Probe the code that scored a run for the faults behind phantom scores",
     "audit-scorer": "Probe a scorer of your own for leaks, as a black box",
     "record": "Write the contest's folder for a set of runs",
+    "inspect": "Write a page that shows where a run's bits go, down to single tokens",
+    "sample": "Generate text from a run's model",
     "plot": "Draw loss curves, the BPB by stage, and where the bytes go",
 }
 # A command is the module of its name in its package, or else in golf itself.
 PACKAGES = {
     **dict.fromkeys(("preflight", "sweep"), "golf.running"),
     **dict.fromkeys(("prove", "decode", "audit", "audit-scorer"), "golf.proving"),
-    **dict.fromkeys(("compare", "record", "plot"), "golf.reporting"),
+    **dict.fromkeys(("compare", "record", "plot", "inspect", "sample"), "golf.reporting"),
 }
 EXTRA_MODULES = ("matplotlib", "scipy")
 
@@ -37,13 +41,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     chooser.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
     name = chooser.parse_args(words[:1] or ["--help"]).command
 
-    from train_gpt import RunError  # only now, since importing torch takes seconds
+    from train_gpt import Interrupted, RunError  # only now, since importing torch takes seconds
 
+    os.environ["MPLBACKEND"] = "agg"  # pictures go to files, and a notebook's backend may not be installed here
+    on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children and scratch files go too
     try:
         command = importlib.import_module(f"{PACKAGES.get(name, 'golf')}.{name.replace('-', '_')}")
         parser = argparse.ArgumentParser(prog=f"golf {name}", description=command.__doc__)
         command.add_arguments(parser)
         return command.run(parser.parse_intermixed_args(words[1:]))
+    except Interrupted as error:  # a file could not be written, which must not look like a failed check
+        message, status = str(error), 2
     except RunError as error:
         message, status = str(error), error.status
     except BrokenPipeError:  # the reader has had enough, as `head` does
@@ -56,5 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         message, status = f"golf {name} needs {error.name}. Run: pip install {' '.join(EXTRA_MODULES)}", 2
     except KeyboardInterrupt:
         message, status = "Interrupted.", 130
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)
     print(f"error: {message}", file=sys.stderr)
     return status

@@ -9,6 +9,7 @@ from golf.runs import Run
 SIZE_CAP = 16_000_000
 LEAST_GAIN, SIGNIFICANCE = 0.005, 0.01  # nats a token, and p
 VALIDATION_DOCUMENTS, VALIDATION_BYTES = 50_000, 151_074_499
+CASEOPS_NATS_PER_BPB = math.log(2) * VALIDATION_BYTES / 47_851_520  # over the targets that hold those bytes
 BYTES_TOLERANCE = 0.001  # tokenizers differ a little in what they count, and the known figure leaves out a tail
 
 

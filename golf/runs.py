@@ -183,13 +183,50 @@ class Run:
             stages[(adds or name) if name == "control" else f"{adds} + {name}".lstrip()] = bpb
         return {stage: bpb for stage, bpb in stages.items() if bpb is not None}
 
+    def find(self, name: str) -> Path | None:
+        """A file of the run. A record keeps some beside its seeds' folders."""
+        in_record = {"train_gpt.packed.py": "train_gpt.py", "train.log": f"train_seed{self.seed}.log"}
+        record = self.folder.resolve().parent
+        places = [self.folder / name]
+        if (record / "package_size.json").exists():
+            places.append(record / in_record.get(name, name))
+        return next(filter(Path.exists, places), None)
+
     def path(self, name: str, advice: str = "Copy the run's whole folder.") -> Path:
-        if not (self.folder / name).exists():
+        if not (path := self.find(name)):
             raise tg.UserError(f"{self.folder} has no {name}. {advice}")
-        return self.folder / name
+        return path
+
+    def tokenizer_path(self, named: str | None = None) -> str:
+        """The one that the user names, or a record's, or the run's own setting, which is usually empty."""
+        return named or str(self.find("tokenizer.model") or self.settings["TOKENIZER_PATH"])
+
+    def dataset(self, data: str | None = None, tokenizer: str | None = None) -> tg.Dataset:
+        """Where the user says that it is, or in its record, or where the run read it."""
+        data_path = data or str(self.find("validation") or self.settings["DATA_PATH"])
+        try:
+            dataset = tg.open_dataset(
+                tg.RunSettings(data_path=data_path, tokenizer_path=self.tokenizer_path(tokenizer))
+            )
+        except (tg.UserError, OSError) as error:
+            raise tg.UserError(f"{error} Here, --data and --tokenizer say where the run's data is now.") from None
+        if len({dataset.tokenizer_sha256, self.result["tokenizer_sha256"]} - {None}) > 1:
+            raise self.other_data(dataset)
+        return dataset
+
+    def splits(self, dataset: tg.Dataset) -> tuple[tg.Split, tg.Split]:
+        """The whole validation split, and what the run scored of it."""
+        whole = tg.load_validation(dataset, self.settings["VOCAB_SIZE"])
+        scored = whole.head(self.settings["VAL_DOCS"], self.settings.get("VAL_TOKENS", 0))
+        if tg.sha256(scored.tokens) != self.result["data_sha256"]:
+            raise self.other_data(dataset)
+        return whole, scored
+
+    def other_data(self, dataset: tg.Dataset) -> tg.UserError:
+        return tg.UserError(f"{dataset.folder} is not the data that {self.folder} scored. Name that with --data.")
 
     def checked(self, name: str, hash_field: str) -> bytes:
-        content = self.path(name).read_bytes()
+        content = self.path(name, "Copy the run's whole folder, or record it with --weights.").read_bytes()
         if tg.sha256(content) != self.result[hash_field]:
             raise tg.UserError(f"{self.folder / name} is not the file that result.json describes. Copy it again.")
         return content
@@ -203,7 +240,7 @@ class Run:
 
     def source(self) -> bytes:
         """The readable script that ran: the run's own copy, or else the installed one if it packs to the same bytes."""
-        if "source_sha256" in self.result and (self.folder / "train_gpt.readable.py").exists():
+        if "source_sha256" in self.result and self.find("train_gpt.readable.py"):
             return self.checked("train_gpt.readable.py", "source_sha256")
         if self.made_by_installed_code:
             return self.installed_script.readable
@@ -213,9 +250,7 @@ class Run:
         )
 
     def log(self) -> str:
-        in_record = self.folder.parent / f"train_seed{self.seed}.log"
-        path = in_record if in_record.exists() and not (self.folder / "train.log").exists() else self.path("train.log")
-        return path.read_text(encoding="utf-8-sig", errors="replace")
+        return self.path("train.log").read_text(encoding="utf-8-sig", errors="replace")
 
     def losses(self) -> dict[int, float]:
         """The logged training loss by step. Of a step that a resumed run took twice, the later."""

@@ -52,7 +52,7 @@ def copy_run(smoke_run, tmp_path):
             headline = result["scorers"][result["scorer"]]
             headline["nats"] = bpb / per_nat if bpb else headline["nats"]
             for total in result["scorers"].values():
-                total["bpb"] = total["nats"] * per_nat
+                total |= {"bpb": total["nats"] * per_nat, "tokens": result["scored_tokens"]}
             result |= {"val_bpb": headline["bpb"], "val_loss": headline["nats"] / result["scored_tokens"]} | changes
         (folder / "result.json").write_text(json.dumps(result))
         if audit is not None:
@@ -134,6 +134,38 @@ def test_two_scorers_of_one_run_get_a_paired_interval(golf, smoke_run):
     assert low < run.bpb("control") - run.bpb("tilt") < high
     said = golf("compare", f"{run.folder}:control", f"{run.folder}:tilt")
     assert f"{low:+.6f} to {high:+.6f} BPB" in said and "not shown" in said
+
+
+SEEDS = [1.0565, 1.0568, 1.0562]
+SUBMISSIONS = [
+    {"val_bpb": 1.0565, "seed_results": {str(n): {"val_bpb": bpb} for n, bpb in enumerate(SEEDS)}},
+    {"seeds": [0, 1, 2], "results": [{"seed": n, "val_bpb": bpb} for n, bpb in enumerate(SEEDS)]},
+    {"val_bpb": 1.0565, "val_bpb_std": 0.0003, "seeds": [0, 1, 2]},
+]
+
+
+@pytest.mark.parametrize("submission", [None, *SUBMISSIONS])
+def test_a_side_may_be_another_entrys_seeds(golf, copy_run, tmp_path, submission):
+    ours = [1.0501, 1.0504, 1.0499]
+    for seed, bpb in enumerate(ours):
+        copy_run(f"runs/{seed}", seed, bpb, **CONTEST, scored_tokens=47_853_343)
+    (tmp_path / "submission.json").write_text(json.dumps(submission), "utf-8-sig")
+    theirs = "submission.json" if submission else "1.0565,1.0568,1.0562"
+    margin = 0.005 / math.log(2) / 151_080_000 * 47_853_343
+    p = stats.ttest_ind(np.array(SEEDS) - margin, ours, equal_var=False, alternative="greater").pvalue
+    said = golf("compare", theirs, "runs")
+    assert "+0.006367 BPB" in said and f"{p:.3g} for one of" in said and "0.01): met" in said
+    assert "-0.006367 BPB" in golf("compare", "runs", theirs)
+
+
+def test_one_published_figure_is_taken_as_exact_and_bad_ones_are_named(golf, smoke_run, tmp_path):
+    p = stats.ttest_1samp(SEEDS, 1.058, alternative="less").pvalue
+    assert f"{p:.3g} for any gain" in golf("compare", "1.058", "1.0565,1.0568,1.0562")
+    assert "does not compare with the leaderboard" in golf("compare", "1.058", smoke_run.folder)
+    assert "is no list of BPB" in golf("compare", "1,0565", "1.05", status=2)
+    for content in ('{"val_bpb": null}', '{"val_bpb": NaN}', "[1.05]", "{"):
+        (tmp_path / "other.json").write_text(content)
+        assert "other.json" in golf("compare", "other.json", "1.05", status=2)
 
 
 def test_compare_refuses_scores_of_different_text(golf, copy_run, smoke_run):
@@ -250,6 +282,7 @@ def test_the_plot_shows_the_runs_figures(golf, copy_run, smoke_run, tmp_path):
     assert list(stages.lines[0].get_xdata()) == pytest.approx(
         [result["prequant_bpb"], result["quantized_bpb"], *scorers]
     )
+    assert stages.lines[0].get_linestyle() == "None" and len(stages.lines[1].get_xdata()) == 3  # no line joins scorers
     widths = [1000 * bar.get_width() for bar in sizes.patches]
     assert sum(widths) == pytest.approx(result["artifact_bytes"]) and min(widths) > 0 and len(widths) > 4
     golf("plot", run.folder, copy_run("b"), "--out", "new/plot.png")

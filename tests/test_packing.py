@@ -1,7 +1,6 @@
 """The self-extracting script is the readable one: the same program, on the same lines."""
 
 import ast
-import random
 import subprocess
 import sys
 import types
@@ -142,7 +141,7 @@ def test_the_packed_script_is_the_same_program_on_the_same_lines():
     packed = tg.pack_script(source)
     expected = meaning(source)
     assert meaning(unpack(packed)) == expected and b"class PPM(" in source
-    assert len(packed) < len(source) / 4
+    assert len(packed) < len(source) / 3
     assert tg.pack_script(packed) == packed
     for right, wrong in (("+1", "*7"), ("=9", "=8"), ("min(", "max(")):
         assert meaning(wrong.join(unpack(packed).rsplit(right, 1))) != expected
@@ -159,13 +158,9 @@ def test_awkward_code_keeps_its_meaning_however_it_was_saved(saved):
     assert "product" not in short["s"] and 'comment"' not in short["s"].replace("no comment", "")
 
 
-def test_any_compressed_bytes_survive_the_literal(monkeypatch):
-    rng = random.Random(0)
-    for _ in range(300):
-        payload = bytes(rng.choices(b"\0\r\n\\'\"078xN\x1a\x0c\x85\xff", k=rng.randrange(12)))
-        monkeypatch.setattr(tg, "bz2", types.SimpleNamespace(compress=lambda _, payload=payload: payload))
-        packed = tg.pack_script(b"").replace(b"bz2.decompress(", b"(").replace(b".decode()", b"")
-        assert unpack(packed) == payload
+def test_the_packed_script_is_ascii_and_survives_an_editor():
+    packed = tg.pack_script(AWKWARD.encode())
+    assert packed.isascii() and tg.unpack_script(packed) == unpack(packed.replace(b"\n", b"\r\n"))
 
 
 def test_numba_and_triton_find_their_source(tmp_path):

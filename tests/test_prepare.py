@@ -1,15 +1,23 @@
 """From text to a data set: input forms, splits, tokenizers, and all-or-nothing output."""
 
+import bz2
+import csv
 import gzip
+import io
+import itertools
 import json
+import lzma
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
 import time
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 import zstandard
 from support import ROOT, planned_run, prepare, story_documents, write_jsonl
@@ -121,7 +129,30 @@ def test_validation_documents_reach_neither_the_tokenizer_nor_the_training_shard
     assert [manifest(folders[0])["train"][key] for key in ("documents", "dropped_as_validation")] == [30, 2]
 
 
+def as_table(texts=TEXTS, header=("id", "text"), **dialect):
+    file = io.StringIO(newline="")
+    csv.writer(file, **dialect).writerows(
+        [header, *([number, text][-len(header) :] for number, text in enumerate(texts))]
+    )
+    return file.getvalue()
+
+
+def as_parquet(columns, **options):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(columns), file, **options)
+    return file.getvalue()
+
+
 SAVED_FORMS = {
+    "rows.parquet": as_parquet({"id": range(30), "text": TEXTS}, row_group_size=7),
+    "rows.parquet.gz": as_parquet({"text": pyarrow.array(TEXTS, pyarrow.large_string())}, compression="gzip"),
+    "excel.csv": as_table().encode("utf-8-sig"),
+    "german.csv": ("sep=;\r\nMy texts;\r\n" + as_table(header=("Id", " Text"), delimiter=";") + ";\r\n\r\n").encode(),
+    "one_column.csv": as_table(header=("text",), delimiter=";").encode(),
+    "tabs.tsv.xz": lzma.compress(as_table(delimiter="\t", lineterminator="\n").encode()),
+    "joined.csv": (as_table(TEXTS[:9]) + as_table(TEXTS[9:])).encode(),
+    "array.json": json.dumps([{"text": text} for text in TEXTS], indent=2).encode("utf-8-sig"),
+    "strings.json.bz2": bz2.compress(json.dumps(TEXTS).encode()),
     "bom.jsonl": ("\ufeff" + CLEAN).encode(),
     "concatenated.jsonl": CLEAN.replace('{"text"', '\ufeff{"text"').encode(),
     "crlf.jsonl": CLEAN.replace("\n", "\r\n").encode(),
@@ -157,11 +188,27 @@ def test_a_file_as_people_save_it_gives_the_same_shards(tmp_path, sp, name):
         ("a.jsonl", b'"ok"\n{"content": "x"}', 'a.jsonl, line 2: expected a string, or an object with one "text"'),
         ("a.jsonl", b'{"text": null}', "line 1: expected a string"),
         ("a.jsonl", b'{"text": "a", "text": "b"}', "line 1: expected a string"),
-        ("a.json", b'["a", "b"]', "line 1: expected a string"),
+        ("a.json", b'["a", ["b"]]', "item 2: expected a string"),
+        ("a.json", b'[\n"a",\n"b",]', "line 3: not valid JSON"),
+        ("a.jsonl", b'{"content": "x"}', "It has 'content': name one with --text-key"),
+        ("a.csv", b"id,content\n1,x", "It has 'id', 'content': name one"),
+        ("a.csv", b"id,text\n1,ok\n2,one, two", "line 3: 3 cells under 2 names"),
+        ("a.csv", b'id,text\n1,"never closed\n2,b', "line 2: not a valid row"),
+        ("a.csv", b"text,text\na,b", "two columns"),
+        ("a.csv", "text\ncafé".encode("cp1252"), "line 2: the text holds bytes that are not UTF-8"),
+        ("a.txt", as_table().encode(), "looks like a table"),
+        ("a.txt", CLEAN.replace('"text"', '"body"').encode(), "looks like JSON Lines"),
+        ("a.parquet", as_parquet({"content": ["a"]}), "It has 'content'"),
+        ("a.parquet", as_parquet({"text": ["a", None]}), 'row 2: "text" is null'),
+        ("a.parquet", as_parquet({"text": TEXTS})[:-30], "not a whole Parquet file"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
+        ("a.xlsx", b"PK\3\4", "Excel workbook"),
+        ("a.jsonl.bz2", bz2.compress(CLEAN.encode())[:-30], "damaged or cut short"),
+        ("a.jsonl.xz", CLEAN.encode(), "damaged or cut short"),
         ("a.jsonl", b"[" * 100_000, "line 1: not valid JSON"),
         ("a.jsonl", b'"ok"\n"\\ud83d alone"', "line 2: the text holds bytes that are not UTF-8, or a lone surrogate"),
         ("a.jsonl", '"ok"\n"café"'.encode("latin-1"), "line 2: the text holds bytes that are not UTF-8"),
-        ("a.jsonl", CLEAN.encode("utf-16"), "line 1: the text holds bytes that are not UTF-8"),
+        ("a.jsonl", CLEAN.encode("utf-16"), "is in UTF-16"),
         ("a.txt", "ok\nok\ncafé".encode("latin-1"), "a.txt, line 3: the text holds bytes that are not UTF-8"),
         ("a.txt", CLEAN.encode(), "a.txt looks like JSON Lines"),
         ("a.bin", b"ab\0cd", "a.bin holds NUL bytes"),
@@ -171,12 +218,41 @@ def test_a_file_as_people_save_it_gives_the_same_shards(tmp_path, sp, name):
         ("a.jsonl", b"\n\n", "holds 0 document(s)"),
         ("a.jsonl", b'"same"\n"same"', "No training text is left (1 documents copy validation text)"),
     ],
-    ids=range(17),
+    ids=itertools.count(),
 )
 def test_bad_input_is_named(tmp_path, sp, refusal, name, content, message):
     (tmp_path / name).write_bytes(content)
     assert message in refusal("--docs", tmp_path / name, *sp)
     assert list(tmp_path.glob("out/datasets/*")) == []
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.tsv", "a.parquet"])
+def test_any_text_comes_back_from_any_container_under_any_key(tmp_path, name):
+    texts = [text.replace("\0", "") for text in random_texts(500)] + ['"quoted", he said;\t', "\r\n", ""]
+    saved = {
+        "a.jsonl": "".join(json.dumps({"content": text}) + "\n" for text in texts).encode(),
+        "a.csv": as_table(texts, ("id", "content")).encode(),
+        "a.tsv": as_table(texts, ("content",), delimiter="\t").encode(),
+        "a.parquet": as_parquet({"content": texts}),
+    }
+    (tmp_path / name).write_bytes(saved[name])
+    assert list(documents.read_documents([tmp_path / name], text_key="content")) == texts
+
+
+def test_the_output_may_lie_inside_the_input(tmp_path, sp):
+    write_jsonl(tmp_path / "docs.jsonl", TEXTS)
+    first = [contents(prepare(out, "--docs", tmp_path, *sp)) for out in (tmp_path / "out", tmp_path / "out", tmp_path)]
+    assert first[0] == first[1] == first[2]
+
+
+def test_a_vocabulary_too_small_for_the_characters_is_told_the_least_that_does(tmp_path, refusal):
+    rng = random.Random(0)
+    docs = write_jsonl(
+        tmp_path / "a.jsonl", ["".join(chr(0x4E00 + rng.randrange(900)) for _ in range(500)) for _ in range(40)]
+    )
+    least = int(re.search(r"Use (\d+) or more", refusal("--docs", docs, "--vocab-size", 1024))[1])
+    assert "too small" in refusal("--docs", docs, "--vocab-size", least - 1)
+    prepare(tmp_path / "out", "--docs", docs, "--vocab-size", least)
 
 
 def test_bad_options_are_named(tmp_path, sp, refusal):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, SCRIPT, launch, settings_for
+from support import ROOT, SCRIPT, as_environ, cpu_runtime, launch, settings_for
 
 import train_gpt as tg
 
@@ -38,6 +38,13 @@ def test_usual_spellings_of_a_whole_number(text):
         ("MAX_WALLCLOCK_SECS", "60", "Did you mean MAX_WALLCLOCK_SECONDS"),
         ("MAX_WALLCLOCK", "60", "Did you mean MAX_WALLCLOCK_SECONDS"),
         ("EMBED_LR", "0.1", "Did you mean TIED_EMBED_LR"),
+        ("MUON_WEIGHT_DECAY", "0.04", "Did you mean MUON_WD"),
+        ("PHASED_TTT_ENABLED", "1", "Did you mean PHASED_TTT_PREFIX_DOCS"),
+        ("TTT_GRAD_CLIP", "1.0", r"TTT_GRAD_CLIP is not a setting\. Unset it"),
+        ("TRAIN_FILES", "other/*.bin", "other data would be read"),
+        ("MEMORY_GB", "1e300", "from 0 to 1000000"),
+        ("ITERATIONS", "1e300", "whole number"),
+        ("SUBMISSION_AUTHOR", "Ren\udce9", "not UTF-8"),
         ("BIGRAM_VOCAB_SIZE", "2048", "something this entry lacks"),
         ("FUSED_CE_ENABLED", "0", "something this entry lacks"),
         ("TTT_ENABLED", "maybe", "neither true nor false"),
@@ -64,6 +71,65 @@ def test_a_mistake_is_refused_with_advice(name, text, advice):
 def test_other_programs_variables_are_left_alone():
     foreign = {"MODEL_DIR": "/opt/model", "NUM_THREADS": "8", "SEEDS": "1 2 3", "GITHUB_RUN_ID": "7", "COMPILER": "gcc"}
     assert settings_for(**foreign, FUSED_CE_ENABLED=1, BIGRAM_VOCAB_SIZE=0, MATRIX_LR="") == settings_for()
+
+
+def test_all_mistakes_are_named_in_one_launch_and_no_unknown_value_is():
+    with pytest.raises(tg.UserError) as refusal:
+        settings_for(MATRX_LR=0.1, TTT_EPOCHS="hunter2", MIN_LR=7, NUM_HEADS=3, NUM_LAYERS=2, QAT_MODE="hunter2")
+    names = ("MATRX_LR", "TTT_EPOCHS", "MIN_LR", "NUM_HEADS=3", "NUM_LAYERS=2", "QAT_MODE")
+    assert all(name in str(refusal.value) for name in names) and "hunter2" not in str(refusal.value)
+
+
+def logged(capsys, **variables):
+    environ = as_environ(variables)
+    settings = tg.make_settings(tg.requested_variables(environ))
+    tg.log_idle_variables(environ, settings, cpu_runtime(settings))
+    return settings, capsys.readouterr().out
+
+
+def test_every_variable_of_merged_records_is_obeyed_refused_or_named(outside, capsys):
+    lines = (outside / "entry_variables.txt").read_text().splitlines()
+    for name, text in (line.split("=", 1) for line in lines if not line.startswith("#")):
+        try:
+            settings, log = logged(capsys, **{name: text})
+        except tg.UserError as refusal:
+            assert name in str(refusal)
+        else:
+            assert name in log or name in tg.DECLARED or settings.run.data_path == text
+
+
+def test_a_switch_that_nobody_has_heard_of_is_named_without_its_value(capsys):
+    machine = {"SLURM_JOB_ID": 7, "NCCL_DEBUG": "INFO", "WANDB_API_KEY": "hunter2", "COLAB_GPU": 1, "SLURM_SEED": 3}
+    _, log = logged(capsys, FROBNICATE="hunter2", RESUME_FROM="a/b.pt", **machine)
+    assert log == "not_settings:FROBNICATE,RESUME_FROM (these variables are ignored)\n"
+
+
+def test_other_entries_names_for_the_data_are_obeyed(capsys):
+    assert settings_for(DATA_DIR="volume/data").run.data_path == "volume/data"
+    assert settings_for(DATASETS_DIR="a/b", DATA_DIR="a").run.data_path == "a/b"
+    settings, log = logged(capsys, DATA_DIR="a", DATA_PATH="b")
+    assert settings.run.data_path == "b" and log.startswith("no_effect:DATA_DIR")
+
+
+@pytest.mark.parametrize(
+    ("idle", "switch"),
+    [
+        ({"HEDGE_ENABLED": 1}, {"NGRAM_CACHE": 1}),
+        ({"EVAL_STRIDE": 64}, {"TTT_ENABLED": 0}),
+        ({"TTT_WARM_START_A": 1}, {"PHASED_TTT_PREFIX_DOCS": 9}),
+        ({"SWA_EVERY": 9}, {"SWA_ENABLED": 1}),
+    ],
+)
+def test_a_setting_that_cannot_act_is_named(capsys, idle, switch):
+    assert logged(capsys, **idle)[1].startswith(f"no_effect:{next(iter(idle))} (it needs {next(iter(switch))} o")
+    assert logged(capsys, **idle, **switch)[1] == ""
+
+
+@pytest.mark.parametrize(("text", "message"), [("8", "no launcher"), ("many", "whole number"), ("", "no shards")])
+def test_a_stray_world_size_gets_one_line(tmp_path, text, message):
+    done = launch(cwd=tmp_path, WORLD_SIZE=text, LOCAL_WORLD_SIZE="")
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and message in line
 
 
 def test_later_presets_win_and_variables_win_over_all():

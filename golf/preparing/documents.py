@@ -1,9 +1,9 @@
-"""Stream documents out of JSON Lines files, text files and folders of either."""
+"""Find the input files, unpack them, and hand each to the reader of its kind."""
 
+import bz2
 import gzip
 import io
-import json
-import re
+import lzma
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,15 +11,33 @@ from typing import IO, Any
 
 import zstandard
 
-from golf.preparing import DataError
+from golf.preparing import DataError, containers
 
-MAX_DOCUMENT_BYTES = 16_000_000  # several long books; the tokenizer needs about a hundred times this in memory
-MAX_LINE_CHARACTERS = 7 * MAX_DOCUMENT_BYTES  # JSON may spend six characters on a byte
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
-BOM = "\ufeff"
+SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "_success")
+READERS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), containers.json_documents),
+    **dict.fromkeys((".csv", ".tsv"), containers.table_rows),
+}
+PARQUET_MAGIC = b"PAR1"
+# By how a file starts, once unpacked: what it is, and the way on.
+UNREADABLE = {
+    b"version https://git-lfs": "is a git-LFS pointer, and not the file itself. Run `git lfs pull`",
+    b"PK\x03\x04": "is a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV in UTF-8",
+    b"\xd0\xcf\x11\xe0": "is an Excel workbook. Save the sheet as CSV in UTF-8",
+    b"%PDF-": "is a PDF. Extract its text first",
+    b"\x1f\x8b": "is compressed. End its name with .gz",
+    b"\x28\xb5\x2f\xfd": "is compressed. End its name with .zst",
+    b"\xfd7zXZ": "is compressed. End its name with .xz",
+    b"BZh91AY": "is compressed. End its name with .bz2",
+    **dict.fromkeys((b"ARROW1", b"\xff\xff\xff\xff"), "is an Arrow file. Save it as Parquet"),
+    **dict.fromkeys((b"\xff\xfe", b"\xfe\xff"), "is in UTF-16. Save it as UTF-8"),
+}
 
-decode_json = json.JSONDecoder(object_pairs_hook=tuple).decode  # pairs, so that a repeated key shows
+
+def is_input(path: Path) -> bool:
+    """Not hidden, not the system's, and not a data set, such as the one that is being made."""
+    is_dataset = path.is_dir() and any(path.glob("fineweb_*.bin"))
+    return not (path.name.startswith(".") or path.name.lower() in SYSTEM_FILES or is_dataset)
 
 
 def list_files(paths: Sequence[Path]) -> list[Path]:
@@ -27,8 +45,7 @@ def list_files(paths: Sequence[Path]) -> list[Path]:
     files = []
     for path in paths:
         if path.is_dir():
-            visible = [item for item in path.iterdir() if item.name[0] != "." and item.name.lower() not in SYSTEM_FILES]
-            files += list_files(sorted(visible))
+            files += list_files(sorted(filter(is_input, path.iterdir())))
         elif path.is_file():
             files.append(path)
         else:
@@ -67,67 +84,39 @@ class ZstdReader(io.RawIOBase):
 
 UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
     ".zst": lambda raw: io.BufferedReader(ZstdReader(raw)),
 }
 
 
-def checked(text: str, place: str, count_lines: bool = False) -> str:
-    try:
-        size = len(text.encode())
-    except UnicodeEncodeError as error:
-        line = 1 + text.count("\n", 0, error.start)
-        raise DataError(
-            f"{place}{f', line {line}' * count_lines}: the text holds bytes that are not UTF-8, or a lone surrogate "
-            f"({text[error.start]!a}). Save the file as UTF-8, with whole characters only."
-        ) from None
-    if size > MAX_DOCUMENT_BYTES:
-        raise DataError(f"{place}: the document is larger than {MAX_DOCUMENT_BYTES:,} bytes. Split it.")
-    return text
+def read_file(raw: Any, path: Path, text_key: str) -> Iterator[str]:
+    unpack = None if raw.peek(4).startswith(PARQUET_MAGIC) else UNPACKERS.get(path.suffix.lower())
+    stream = unpack(raw) if unpack else raw
+    suffix = (Path(path.stem) if unpack else path).suffix.lower()
+    head = stream.peek(32)
+    for signature, trouble in UNREADABLE.items():
+        if head.startswith(signature):
+            raise DataError(f"{path} {trouble}.")
+    if suffix == ".parquet" or (head.startswith(PARQUET_MAGIC) and not head[4:5].decode("latin-1").isprintable()):
+        yield from containers.parquet_rows(stream, path, text_key)
+        return
+    reader = READERS.get(suffix, containers.whole_text)
+    newline = "" if reader is containers.table_rows else None  # a cell keeps its own line breaks
+    yield from reader(io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline), path, text_key)
 
 
-def parse_line(line: str, place: str) -> str:
-    if len(line) >= MAX_LINE_CHARACTERS:
-        raise DataError(f"{place}: the document is larger than {MAX_DOCUMENT_BYTES:,} bytes. Split it.")
-    try:
-        value = decode_json(line)
-    except (ValueError, RecursionError) as error:
-        checked(line[:1000], place)
-        cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
-        raise DataError(f'{place}: not valid JSON ({cause}). Write one {{"text": "..."}} on each line.') from None
-    texts = [item for key, item in value if key == "text"] if isinstance(value, tuple) else [value]
-    if len(texts) != 1 or not isinstance(texts[0], str):
-        raise DataError(f'{place}: expected a string, or an object with one "text" that is a string.')
-    return checked(texts[0], place)
-
-
-def json_lines(file: IO[str], path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
-        line = line.removeprefix(BOM)  # on any line, since files get concatenated
-        if line and not line.isspace():
-            yield parse_line(line, f"{path}, line {number}")
-
-
-def whole_text(file: IO[str], path: Path) -> Iterator[str]:
-    text = checked(file.read(MAX_DOCUMENT_BYTES + 1).removeprefix(BOM), str(path), count_lines=True)
-    if "\0" in text:
-        raise DataError(f"{path} holds NUL bytes, so it is not UTF-8 text. Convert it, or move it away.")
-    if re.match(r'\s*\{.*"text" *:', text):
-        raise DataError(f"{path} looks like JSON Lines, but would be read as one document. Name it .jsonl.")
-    if text.strip():
-        yield text.strip("\n")  # editors disagree about the last line break
-
-
-def read_documents(files: Sequence[Path], advance: Callable[[int], object] = lambda size: None) -> Iterator[str]:
-    """Each JSON line, or each whole text file, is a document. `advance` is told of the bytes read from disk."""
+def read_documents(
+    files: Sequence[Path], advance: Callable[[int], object] = lambda size: None, text_key: str = "text"
+) -> Iterator[str]:
+    """`advance` is told of the bytes read from disk, and `text_key` names the key or the column."""
     for path in files:
-        unpack = UNPACKERS.get(path.suffix.lower())
-        parse = json_lines if (Path(path.stem) if unpack else path).suffix.lower() in JSON_SUFFIXES else whole_text
         with path.open("rb") as raw:
-            file, reported = io.TextIOWrapper(unpack(raw) if unpack else raw, "utf-8", "surrogateescape"), 0
+            reported = 0
             try:
-                for text in parse(file, path):
-                    advance(raw.tell() - reported)
-                    reported = raw.tell()
+                for text in read_file(raw, path, text_key):
+                    advance(max(0, raw.tell() - reported))
+                    reported = max(reported, raw.tell())
                     yield text
-            except (EOFError, gzip.BadGzipFile, zlib.error, zstandard.ZstdError) as error:
+            except (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
                 raise DataError(f"{path} is damaged or cut short ({error}). Fetch or compress it again.") from None

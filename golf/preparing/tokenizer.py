@@ -56,6 +56,10 @@ def train_tokenizer(documents: Iterable[str], vocab_size: int, lossless: bool, f
         )
     except (RuntimeError, ValueError) as error:
         cause = str(error).rpartition("] ")[2]
+        if least := re.search(r"smaller than required_chars\. \d+ vs (\d+)", cause):
+            raise DataError(
+                f"--vocab-size {vocab_size} is too small for this text's characters. Use {least[1]} or more."
+            ) from None
         raise DataError(f"--vocab-size {vocab_size} does not suit this text. SentencePiece says: {cause}") from None
     return model.getvalue()
 

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import math
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -41,16 +40,17 @@ class Decoder:
 
     def __init__(self, subject: Subject, header: Coded, folder: Path) -> None:
         self.folder = folder
-        given = {name: subject.run.path(name) for name in ("model.golf", "train_gpt.packed.py")}
+        given = {"model.golf": subject.run.artifact(), "train_gpt.packed.py": subject.run.code()}
         command = [sys.executable, "-m", "golf", "decode", "proof.bin", "--arriving", "--out", "tokens"]
         if subject.tokenizer_path:
-            given["tokenizer.model"] = Path(subject.tokenizer_path)
+            given["tokenizer.model"] = Path(subject.tokenizer_path).read_bytes()
             command += ["--text", "text"]
-        for name, path in given.items():
-            shutil.copyfile(path, folder / name)
-        (folder / "proof.bin").write_bytes(header.to_bytes())
+        for name, content in (given | {"proof.bin": header.to_bytes()}).items():
+            (folder / name).write_bytes(content)
         environ = os.environ | with_this_golf()
-        self.process = subprocess.Popen(command, bufsize=0, cwd=folder, env=environ, stdin=PIPE, stdout=DEVNULL)
+        self.process = subprocess.Popen(
+            command, bufsize=0, cwd=folder, env=environ, stdin=PIPE, stdout=DEVNULL, preexec_fn=tg.end_with_parent
+        )
 
     def send(self, piece: bytes) -> None:
         assert self.process.stdin
@@ -98,8 +98,8 @@ def text_path(coded_file: Path) -> Path:
 
 
 def check_output(path: Path) -> None:
-    if not path.parent.is_dir():
-        raise tg.UserError(f"{path.parent} is not a folder. Choose another --out.")
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise tg.UserError(f"{path.parent} is not a folder that you may write in. Choose another --out.")
     if path.exists() and not path.read_bytes().startswith(MAGIC):
         raise tg.UserError(f"{path} exists, and is not a coded file. Choose another --out.")
 

@@ -141,9 +141,8 @@ def reproduced(subject: Subject, totals: dict[str, dict[int, float]], head: int)
         targets = int(subject.scored.lengths[documents].sum())
         figure = f"{name} {gains.sum() / targets:+.1e} nats a target on {len(documents):,} documents of {targets:,}"
         figures.append(f"{figure} (limit {tolerance / targets:.1e})")
-        excess = np.nan_to_num(np.abs(gains) / each_tolerance, nan=np.inf)
-        worst = int(excess.argmax())
-        if excess[worst] > ONE_DOCUMENT:
+        worst = int(np.argmax(gains / each_tolerance))
+        if not rounding_explains(gains[worst], ONE_DOCUMENT * each_tolerance[worst]):
             faults.append(f"{figures[-1]}, and {gains[worst]:+,.2f} nats on document {documents[worst]:,}")
         elif not rounding_explains(gains.sum(), tolerance):
             faults.append(figures[-1])

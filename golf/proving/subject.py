@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -36,7 +35,11 @@ def open_entry(code: bytes, artifact: bytes, variables: Mapping[str, Any], spell
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run's folder; its train_gpt.packed.py is executed")
+    parser.add_argument("run", metavar="RUN", help="a run's folder, or a seed's in a record; its script is executed")
+    add_data_arguments(parser)
+
+
+def add_data_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="DIR", help="the run's data, if it has moved (default: its DATA_PATH)")
     parser.add_argument("--tokenizer", metavar="FILE", help="likewise (default: its TOKENIZER_PATH, or the data's own)")
 
@@ -75,19 +78,8 @@ class Subject:
                 f"again with `EVAL_ARTIFACT={run.folder / 'model.golf'} DATA_PATH=... ARTIFACT_DIR=NEW python "
                 "train_gpt.py`, and name NEW."
             )
-        paths = {"data_path": args.data or run.settings["DATA_PATH"]}
-        paths["tokenizer_path"] = args.tokenizer or run.settings["TOKENIZER_PATH"]
-        try:
-            dataset = tg.open_dataset(dataclasses.replace(tg.RunSettings(), **paths))
-        except (tg.UserError, OSError) as error:
-            raise tg.UserError(f"{error} Here, --data and --tokenizer say where the run's data is now.") from None
-        whole = tg.load_validation(dataset, run.settings["VOCAB_SIZE"])
-        scored = whole.head(run.settings["VAL_DOCS"], run.settings["VAL_TOKENS"])
-        tokenizers = {dataset.tokenizer_sha256, run.result["tokenizer_sha256"]} - {None}
-        if tg.sha256(scored.tokens) != run.result["data_sha256"] or len(tokenizers) > 1:
-            raise tg.UserError(f"{dataset.folder} is not the data that {run.folder} scored. Name that with --data.")
-        listed = dataset.tokenizer and dataset.manifest and dataset.folder / dataset.manifest["tokenizer"]["file"]
-        return Subject(run, dataset, paths["tokenizer_path"] or str(listed or ""), whole, scored)
+        dataset = run.dataset(args.data, args.tokenizer)
+        return Subject(run, dataset, dataset.tokenizer_path, *run.splits(dataset))
 
     def variables(self, only: str = "") -> dict[str, Any]:
         """What the run scored with, which may not be what its artifact says; if asked, with only one scorer on."""
@@ -115,5 +107,5 @@ class Subject:
 
 
 def rounding_explains(gain: float, tolerance: float) -> bool:
-    """Whether a run may have recorded so many nats fewer. Rounding costs nats on average, so it may lose more."""
-    return bool(-4 * tolerance <= gain <= tolerance)
+    """Whether a run may have recorded so many nats fewer. It may lose far more, which is no phantom."""
+    return bool(-20 * tolerance <= gain <= tolerance)

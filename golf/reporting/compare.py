@@ -1,9 +1,9 @@
-"""Test whether B beats A. Each is a run or a folder of runs, and :SCORER after it picks another than the headline."""
+"""Test whether B beats A. Each is a run or a folder of runs, where :SCORER picks another than the headline; or
+another entry's submission.json; or its seeds' BPB, joined by commas."""
 
 import argparse
 import math
-import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ from scipy import stats
 import train_gpt as tg
 from golf import contest
 from golf.reporting.intervals import ratio_interval
+from golf.reporting.published import Scores, read_published
 from golf.runs import Run, find_runs, require_repeats
-from golf.tables import spread, text_table
+from golf.tables import text_table
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("b", metavar="B[:SCORER]", help="the challenger")
 
 
-def chance_of_gain(a: Sequence[float], b: Sequence[float], margin: float) -> float:
-    """Welch's one-sided p, against the hypothesis that b's mean is at most `margin` below a's."""
-    mean, deviation = statistics.fmean, statistics.stdev
-    summaries = (mean(a) - margin, deviation(a), len(a), mean(b), deviation(b), len(b))
+def chance_of_gain(a: Scores, b: Scores, margin: float) -> float:
+    """Welch's one-sided p, against the hypothesis that b's mean is at most `margin` below a's.
+
+    A single published figure is taken as exact, which makes it Student's test of one sample.
+    """
+    summaries = (a.mean - margin, a.deviation, max(a.seeds, 2), b.mean, b.deviation, max(b.seeds, 2))
     return float(stats.ttest_ind_from_stats(*summaries, equal_var=False, alternative="greater").pvalue)
 
 
@@ -92,12 +95,12 @@ def require_same_text(a: Side, b: Side) -> None:
         )
 
 
-def notes_on_evidence(a: Side, b: Side) -> list[str]:
+def notes_on_evidence(sides: Mapping[str, Side]) -> list[str]:
     notes = []
-    trained_on = {side.result.get("train_sha256") for side in (a, b)} - {None}
-    if len(trained_on) > 1 and a.result["tokenizer_sha256"] == b.result["tokenizer_sha256"]:
+    trained_on = {side.result.get("train_sha256") for side in sides.values()} - {None}
+    if len(trained_on) > 1 and len({side.result["tokenizer_sha256"] for side in sides.values()}) == 1:
         notes.append("A and B were trained on different data")
-    for letter, side in (("A", a), ("B", b)):
+    for letter, side in sides.items():
         notes += [f"{letter}: {caveat}" for caveat in side.runs[0].caveats()]
         for run in side.runs:
             if run.contradictions():
@@ -123,14 +126,14 @@ def over_documents(a: Side, b: Side) -> str:
     )
 
 
-def over_seeds(a: Side, b: Side) -> list[str]:
+def over_seeds(a: Scores, b: Scores, nats_per_bpb: float, least_seeds: int) -> list[str]:
     rule = f"contest rule (a gain of {contest.LEAST_GAIN} nats a token, at p < {contest.SIGNIFICANCE})"
-    if min(len(a.runs), len(b.runs)) < 2:
+    if min(a.seeds, b.seeds) < least_seeds or max(a.seeds, b.seeds) < 2:
         return ["Welch's p: none, since it needs two seeds or more on each side", f"{rule}: not shown"]
-    if len(set(a.bpbs)) == len(set(b.bpbs)) == 1:
+    if a.deviation == b.deviation == 0:
         return ["Welch's p: none, since no score varies with its seed", f"{rule}: not shown"]
-    better = chance_of_gain(a.bpbs, b.bpbs, 0)
-    enough = chance_of_gain(a.bpbs, b.bpbs, contest.LEAST_GAIN / a.nats_per_bpb)
+    better = chance_of_gain(a, b, 0)
+    enough = chance_of_gain(a, b, contest.LEAST_GAIN / nats_per_bpb)
     return [
         f"Welch's p: {better:.3g} for any gain, {enough:.3g} for one of {contest.LEAST_GAIN} nats (both one-sided)",
         f"{rule}: {'met' if enough < contest.SIGNIFICANCE else 'not met'}",
@@ -138,18 +141,36 @@ def over_seeds(a: Side, b: Side) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    a, b = Side.open(args.a), Side.open(args.b)
-    require_same_text(a, b)
+    texts = {"A": args.a, "B": args.b}
+    published = {letter: found for letter, text in texts.items() if (found := read_published(text))}
+    sides = {letter: Side.open(text) for letter, text in texts.items() if letter not in published}
+    if not published:
+        require_same_text(*sides.values())
+    scores = published | {letter: Scores.of(side.bpbs) for letter, side in sides.items()}
+    nats_per_bpb = next((side.nats_per_bpb for side in sides.values()), contest.CASEOPS_NATS_PER_BPB)
+
     rows: list[list[object]] = [["", "runs", "scorer", "seeds", "val_bpb", "val_loss"]]
-    for letter, side in (("A", a), ("B", b)):
-        losses = [bpb * side.nats_per_bpb for bpb in side.bpbs]
-        rows.append([letter, side.name, side.scorer, len(side.runs), spread(side.bpbs), spread(losses)])
-    gain = statistics.fmean(a.bpbs) - statistics.fmean(b.bpbs)
-    print(text_table(rows), f"\ngain of B over A: {gain:+.6f} BPB, {gain * a.nats_per_bpb:+.6f} nats a token", sep="\n")
-    print(over_documents(a, b), *over_seeds(a, b), sep="\n")
-    for note in notes_on_evidence(a, b):
+    for letter, text in texts.items():
+        side = sides.get(letter)
+        losses = scores[letter].text(side.nats_per_bpb if side else nats_per_bpb)
+        names = [side.name, side.scorer] if side else [text, "-"]
+        rows.append([letter, *names, scores[letter].seeds, scores[letter].text(), losses])
+    gain = scores["A"].mean - scores["B"].mean
+    print(text_table(rows), f"\ngain of B over A: {gain:+.6f} BPB, {gain * nats_per_bpb:+.6f} nats a token", sep="\n")
+    if not published:
+        print(over_documents(*sides.values()))
+    exact = [letter for letter, found in published.items() if found.seeds == 1]
+    print(*over_seeds(scores["A"], scores["B"], nats_per_bpb, least_seeds=1 if exact else 2), sep="\n")
+
+    notes = [f"{letter} is one figure, and is taken as exact" for letter in exact] + notes_on_evidence(sides)
+    if published:
+        notes.append(f"nats are for the tokens of {next(iter(sides), 'the official CaseOps split')}")
+    for letter, side in sides.items():
+        reasons = [reason for run in side.runs for reason in contest.broken_rules(run) + contest.other_conditions(run)]
+        if reasons and (letter == "B" or published):
+            notes.append(f"{letter} is no contest run: it {reasons[0]}")
+        if published and not contest.scored_the_contests_split(side.runs[0]):
+            notes.append(f"{letter} did not score the contest's split, so it does not compare with the leaderboard")
+    for note in notes:
         print(f"note: {note}")
-    reasons = [reason for run in b.runs for reason in contest.broken_rules(run) + contest.other_conditions(run)]
-    if reasons:
-        print(f"note: B is no contest run: it {reasons[0]}")
     return 0

@@ -105,7 +105,10 @@ def draw_stages(axes: Axes, runs: Sequence[Run]) -> None:
     stages = list(dict.fromkeys(stage for score in sorted(scores, key=len, reverse=True) for stage in score))
     for number, score in enumerate(scores):
         rows = [stages.index(stage) for stage in score]
-        axes.plot(list(score.values()), rows, "o-", color=f"C{number}", linewidth=0.7, markersize=5)
+        bpbs = list(score.values())
+        axes.plot(bpbs, rows, "o", color=f"C{number}", markersize=5)
+        in_turn = len(score) - len(runs[number].bpbs) + 1  # up to control; the scorers after it are alternatives
+        axes.plot(bpbs[:in_turn], rows[:in_turn], color=f"C{number}", linewidth=0.7)
     for row, stage in enumerate(stages):
         mean = statistics.fmean(score[stage] for score in scores if stage in score)
         axes.text(1.02, row, f"{mean:.4f}", va="center", transform=axes.get_yaxis_transform())

@@ -6,18 +6,20 @@ import datetime
 import importlib.metadata
 import json
 import re
-import shlex
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import train_gpt as tg
 from golf import contest
+from golf.preparing.recipe import read_recipe
+from golf.proving.subject import add_data_arguments
+from golf.reporting.record_readme import readme, techniques
 from golf.runs import Run, find_runs, require_repeats
-from golf.tables import markdown_table, markdown_text, spread
+from golf.tables import spread
 
 CONTEST_TRACK, OTHER_TRACK = "10min_16mb", "non_record_16mb"
 SEED_FIELDS = (
@@ -36,7 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--author", help="default: the runs' SUBMISSION_AUTHOR")
     parser.add_argument("--github-id", help="default: the runs' SUBMISSION_GITHUB_ID")
     parser.add_argument("--out", type=Path, help="the new folder; default: records/track_TRACK/DATE_NAME")
-    parser.add_argument("--weights", action="store_true", help="include each run's model.golf")
+    parser.add_argument("--weights", action="store_true", help="include each run's model, so that it can be audited")
+    parser.add_argument("--validation", action="store_true", help="include the validation shards, and so their text")
+    parser.add_argument("--blurb", help="a sentence or two for submission.json; default: one on the method")
+    add_data_arguments(parser)
     parser.add_argument(
         "--non-record",
         action="store_true",
@@ -72,11 +77,15 @@ def describe(runs: Sequence[Run], args: argparse.Namespace) -> dict[str, Any]:
     def column(name: str) -> list[Any]:
         return [run.result[name] for run in runs]
 
+    summary = "; ".join(techniques(first))
+    software = first.result["software"]
     return {
         "name": args.name or first.settings.get("PRESET", "record"),
         "author": author,
         "github_id": github_id,
         "date": datetime.datetime.now(datetime.timezone.utc).date().isoformat(),
+        "blurb": args.blurb or f"{summary[0].upper()}{summary[1:]}.",
+        "technique_summary": summary,
         "track": OTHER_TRACK if reasons else CONTEST_TRACK,
         "non_record_reasons": reasons,
         "val_bpb": statistics.fmean(column("val_bpb")),
@@ -88,6 +97,8 @@ def describe(runs: Sequence[Run], args: argparse.Namespace) -> dict[str, Any]:
         "train_seconds": None if None in column("train_seconds") else max(column("train_seconds")),
         "eval_seconds": max(column("eval_seconds")),
         "hardware": "; ".join(dict.fromkeys(column("hardware"))),
+        "pytorch_version": software["torch"],
+        "cuda_version": None if software.get("cuda") == "none" else software.get("cuda"),
         "audited": not any(map(contest.audit_faults, runs)),
         **{name: first.result[name] for name in ("code_sha256", *DATA_FIELDS)},
         **{name: first.result.get(name) for name in CHAIN_FIELDS},
@@ -96,77 +107,6 @@ def describe(runs: Sequence[Run], args: argparse.Namespace) -> dict[str, Any]:
         "seed_results": {str(run.seed): {name: run.result[name] for name in SEED_FIELDS} for run in runs},
         "settings": first.recipe,
     }
-
-
-def shell_variables(run: Run, always: Iterable[str] = ()) -> str:
-    """The run's settings as a shell prefix. What the preset implies is known only for the installed code."""
-    recipe = run.recipe
-    chosen = dict(recipe)
-    if run.made_by_installed_code:
-        needed = {"PRESET", *always}
-        while True:  # one setting can imply another, as MLP_CLIP_SIGMAS does QUANTIZER
-            chosen = {name: value for name, value in recipe.items() if name in needed}
-            requested = tg.requested_variables({name: str(value) for name, value in chosen.items()})
-            implied = tg.Settings().variables() | requested
-            wrong = {name for name, value in recipe.items() if implied.get(name) != value} - needed
-            if not wrong:
-                break
-            needed |= wrong
-    return " ".join(shlex.quote(name) + "=" + shlex.quote(str(value)) for name, value in chosen.items())
-
-
-def commands(first: Run, seeds: Sequence[int]) -> tuple[str, str]:
-    """Indented code blocks that repeat the runs, and that score the first one's model."""
-    ranks = re.match(r"\d+", first.result["hardware"])
-    start = f"DATA_PATH=$DATA torchrun --standalone --nproc_per_node={ranks[0] if ranks else 1} train_gpt.py"
-    variables = shell_variables(first)
-    train = f"for SEED in {' '.join(map(str, seeds))}; do\n  SEED=$SEED {variables} \\\n  {start}\ndone"
-    # The artifact's own scoring settings would be the defaults, and are another run's if this one started from it.
-    overridden = tg.Settings().variables("score") if first.settings.get("EVAL_ARTIFACT") else ()
-    variables = shell_variables(first, overridden)
-    score = f"EVAL_ARTIFACT=seed{first.seed}/model.golf SEED={first.seed} {variables} \\\n{start}"
-    return "    " + "\n    ".join(train.splitlines()), "    " + "\n    ".join(score.splitlines())
-
-
-def readme(runs: Sequence[Run], entry: Mapping[str, Any], weights: bool) -> str:
-    def figure(value: float | None, digits: int) -> str:
-        return "-" if value is None else f"{value:,.{digits}f}"
-
-    digits = {"val_bpb": 5, "val_loss": 5, "steps": 0, "train_seconds": 1, "eval_seconds": 1, "artifact_bytes": 0}
-    by_seed = [[run.seed, *(figure(run.result[name], n) for name, n in digits.items())] for run in runs]
-    by_stage = [[stage, spread([run.stages().get(stage) for run in runs])] for stage in runs[0].stages()]
-    reasons = "\n".join(f"- {markdown_text(reason)}" for reason in entry["non_record_reasons"])
-    who = " ".join(filter(None, [entry["author"], entry["github_id"] and f"(GitHub: {entry['github_id']})"]))
-    train, score = commands(runs[0], entry["seeds"])
-    paragraphs = [
-        f"# {'Non-record: ' * bool(reasons)}{markdown_text(entry['name'])}",
-        reasons and f"**This is not a contest record, and its score does not belong on the leaderboard.**\n\n{reasons}",
-        f"**val_bpb {spread([run.result['val_bpb'] for run in runs])}** "
-        + (f"(mean and sample deviation of {len(runs)} seeds)" if len(runs) > 1 else "(one seed)")
-        + markdown_text(f", with the scorer {entry['scorer']}, on {entry['hardware']}."),
-        who and f"By {markdown_text(who)}.",
-        "## Results",
-        markdown_table([["seed", *digits], *by_seed]),
-        markdown_table([["Stage", "BPB"], *by_stage]),
-        f"Each run scored {entry['scored_documents']:,} documents: {entry['scored_tokens']:,} tokens, "
-        f"{entry['scored_bytes']:,} bytes. " + "Each passed `golf audit`." * entry["audited"],
-        markdown_text(" ".join(entry["caveats"])),
-        "## Repeating it",
-        "Install `requirements.txt`, and set `DATA` to the shards that `eval_data_manifest.json` describes. "
-        "Shards without a manifest also need `TOKENIZER_PATH`.",
-        train,
-        "To score a model without training" + ("" if weights else " (the weights are not in this folder)") + ":",
-        score,
-        "## Files",
-        f"""| File | Content |
-|---|---|
-| `train_gpt.py` | The counted code, self-extracting: {entry["bytes_code"]:,} bytes. Do not save it from an editor |
-| `train_gpt.readable.py` | Its source, which packs to exactly those bytes |
-| `submission.json` | The figures, hashes and settings |
-| `package_size.json`, `eval_data_manifest.json` | The counted bytes, and the text that was scored |
-| `train_seed*.log`, `seed*/` | Each run's log, and its result and audit as they were written |""",
-    ]
-    return "\n\n".join(paragraph.rstrip() for paragraph in paragraphs if paragraph) + "\n"
 
 
 def requirements(source: bytes, software: Mapping[str, str]) -> str:
@@ -178,11 +118,39 @@ def requirements(source: bytes, software: Mapping[str, str]) -> str:
     names = sorted({module.partition(".")[0] for module in modules} - sys.stdlib_module_names - {"torch"})
     lines = [f"# The runs had Python {software['python']} and the attention kernel {software['attention']}."]
     lines += [f"torch=={software['torch'].partition('+')[0]}", "# As installed where this record was written:"]
+    lines.insert(1, "# FlashAttention-3 is not on PyPI: the README has the line that installs it.")
     return "\n".join(lines + [f"{name}=={importlib.metadata.version(name)}" for name in names]) + "\n"
 
 
-def gather_files(runs: Sequence[Run], entry: Mapping[str, Any], weights: bool) -> dict[str, bytes]:
+def data_files(first: Run, args: argparse.Namespace) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """The tokenizer, the recipe and, if asked for, the validation shards; and the recipe itself."""
+    try:
+        dataset = first.dataset(args.data, args.tokenizer)
+        first.splits(dataset)
+    except tg.UserError as error:
+        if args.data or args.tokenizer or args.validation:
+            raise
+        print(f"note: The record will lack its tokenizer and its data recipe. {error}")
+        return {}, {"command": None}
+    recipe = read_recipe(dataset.folder)
+    files = {"data_recipe.json": (json.dumps(recipe, indent=2) + "\n").encode()}
+    if dataset.tokenizer_path:
+        files["tokenizer.model"] = Path(dataset.tokenizer_path).read_bytes()
+    if args.validation:
+        shards = {path.name: path.read_bytes() for path in dataset.folder.glob("fineweb_val_*.bin")}
+        files |= {f"validation/{name}": content for name, content in shards.items()}
+        manifest = {}
+        if dataset.manifest:
+            manifest = recipe["manifest"] | {
+                "files": {name: dataset.manifest["files"][name] for name in sorted(shards)}
+            }
+        files["validation/manifest.json"] = (json.dumps(manifest, indent=2) + "\n").encode()
+    return files, recipe
+
+
+def gather_files(runs: Sequence[Run], entry: Mapping[str, Any], args: argparse.Namespace) -> dict[str, bytes]:
     first = runs[0]
+    weights = args.weights
     source, code = first.source(), first.code()
     sizes = ("model_bytes", "artifact_bytes", "artifact_sha256")
     reports = {
@@ -198,9 +166,8 @@ def gather_files(runs: Sequence[Run], entry: Mapping[str, Any], weights: bool) -
         },
     }
     texts = {name: json.dumps(content, indent=2) + "\n" for name, content in reports.items()} | {
-        "README.md": readme(runs, entry, weights),
         "requirements.txt": requirements(source, first.result["software"]),
-        ".gitattributes": "train_gpt.py binary\ntrain_gpt.readable.py -text\n",  # git must not change line ends
+        ".gitattributes": "train_gpt.py -text\ntrain_gpt.readable.py -text\n",  # git must not change line ends
         **{f"train_seed{run.seed}.log": run.log() for run in runs},
         **{f"seed{run.seed}/result.json": json.dumps(run.result, indent=2) + "\n" for run in runs},
     }
@@ -212,9 +179,12 @@ def gather_files(runs: Sequence[Run], entry: Mapping[str, Any], weights: bool) -
         if weights or (run.folder / "model.golf").exists():
             artifact = run.artifact()  # checked even when it is left out
             files |= {f"seed{run.seed}/model.golf": artifact} if weights else {}
-        if weights and (run.folder / "training.json").exists():
-            files[f"seed{run.seed}/training.json"] = run.path("training.json").read_bytes()
-    return files
+        for name in ("training.json", "documents.npz"):
+            if weights and (run.folder / name).exists():
+                files[f"seed{run.seed}/{name}"] = run.path(name).read_bytes()
+    of_data, recipe = data_files(first, args)
+    files |= of_data
+    return files | {"README.md": readme(runs, entry, recipe, files).encode()}
 
 
 def run(args: argparse.Namespace) -> int:
@@ -231,7 +201,7 @@ def run(args: argparse.Namespace) -> int:
     folder = args.out or Path("records", f"track_{entry['track']}", f"{entry['date']}_{slug}")
     if folder.exists() and any(folder.iterdir()):
         raise tg.UserError(f"{folder} is not empty. Choose another --name or --out.")
-    files = gather_files(runs, entry, args.weights)
+    files = gather_files(runs, entry, args)
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:  # the folder appears whole

@@ -36,7 +36,10 @@ def launch(arguments: Sequence[str], variables: Mapping[str, str], processes: in
     """
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"]
     # In a session of its own, the program gets each signal once, from here, whether a terminal or `kill` sent it.
-    child = subprocess.Popen([*torchrun, *arguments], env={**os.environ, **variables}, start_new_session=True)
+    environ = {**os.environ, **variables}
+    child = subprocess.Popen(
+        [*torchrun, *arguments], env=environ, start_new_session=True, preexec_fn=tg.end_with_parent
+    )
     received = None
 
     def pass_on(number: int, _frame: object) -> None:

@@ -237,6 +237,11 @@ def rehearse(device: torch.device) -> Report:
     tg.on_rank_zero(lambda: tg.check_model(settings.model, runtime))
     tg.choose_kernels(settings, runtime)
     report.kernels = dict(runtime.kernel_names)
+    try:
+        tg.check_scoring_memory(plan)
+    except tg.DoesNotFit as error:  # the evaluation cannot even be timed
+        report.problems.append(str(error))
+        return report
     with noting_misfit(report):
         tg.check_ttt_compiles(settings, runtime)
     runtime.release_memory()

@@ -1,0 +1,50 @@
+"""How a data set was made, for a record. It is kept apart, so that the data set does not depend on its container."""
+
+import argparse
+import contextlib
+import json
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from golf.preparing.dataset import file_sha256
+
+RECIPE_FILE = ".recipe.json"  # hidden, so that it is never taken for input
+
+
+def write_recipe(
+    args: argparse.Namespace, files: Sequence[Path], val_files: Sequence[Path], val_docs: int, folder: Path
+) -> None:
+    """Files go by name and hash, since their folders are the user's own business."""
+    options: list[object] = ["--demo"] if args.demo else ["--docs", *(path.name for path in args.docs)]
+    options += ["--val", *(path.name for path in args.val)] if args.val else ["--val-docs", val_docs]
+    for name in ("text_key", "max_docs", "shard_tokens"):
+        options += [f"--{name.replace('_', '-')}", getattr(args, name)] * bool(getattr(args, name))
+    inputs = [*([] if args.demo else files), *val_files]
+    recipe = {
+        "format": 1,
+        "manifest_sha256": file_sha256(folder / "manifest.json"),
+        "options": [*map(str, options), "--sp", "tokenizer.model"],
+        "inputs": [{"name": path.name, "sha256": file_sha256(path)} for path in inputs],
+    }
+    (args.out / RECIPE_FILE).write_text(json.dumps(recipe, indent=2) + "\n", encoding="utf-8")
+
+
+def read_recipe(folder: Path) -> dict[str, Any]:
+    """For the shards in this folder: the `command` that makes them or None, its `inputs`, and their `manifest`."""
+    from golf.preparing.hosted import HOSTED  # the Hub's client is slow to import
+
+    path = folder / "manifest.json"
+    manifest = json.loads(path.read_bytes()) if path.exists() else {}
+    options = None
+    inputs = []
+    for name in (name for name, hosted in HOSTED.items() if hosted.repository == manifest.get("source")):
+        shards = sum(file.startswith("fineweb_train_") for file in manifest["files"])
+        options = ["--download", name, "--train-shards", str(shards), "--revision", manifest.get("revision") or "main"]
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # none was kept, or it is another data set's
+        recipe = json.loads((folder.parent.parent / RECIPE_FILE).read_bytes())
+        if recipe["manifest_sha256"] == file_sha256(path):
+            options, inputs = recipe["options"], recipe["inputs"]
+    command = options and shlex.join(["python", "prepare_caseops_data.py", *options, "--out", "data"])
+    return {"command": command, "inputs": inputs, "manifest": manifest or None}
