@@ -63,7 +63,7 @@ LATE_LEAKS = {
         (GAIN, f"{GAIN} - 0.001 * (np.arange(part.begin, len(part.tokens)) > 21_000)[:, None]"),
         "normalised",
     ),
-    "only long spans get it": ((GAIN, f"{GAIN} - 0.004 * (len(gain) > 4500 and part.begin > 0)"), "batched"),
+    "only long spans get it": ((GAIN, f"{GAIN} - 0.004 * (len(gain) > 1000 and part.begin > 0)"), "batched"),
     "one late target in 200 is free": (
         (GAIN, f"{GAIN}; losses[name][max(0, 15_000 - part.begin) + 1 :][199::200] = 0"),
         "batched",

@@ -120,7 +120,8 @@ def table_rows(file: IO[str], path: Path, key: str) -> Iterator[str]:
     if others:
         raise DataError(f'{path} has two columns "{key}". Rename one.')
 
-    rows = csv.reader(file, delimiter=delimiter, strict=True)
+    is_spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # as in "id, text"
+    rows = csv.reader(file, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     while True:
         place = f"{path}, line {len(above) + rows.line_num + 1}"
         try:
