@@ -107,8 +107,8 @@ def test_a_switch_that_nobody_has_heard_of_is_named_without_its_value(capsys):
 def test_other_entries_names_for_the_data_are_obeyed(capsys):
     assert settings_for(DATA_DIR="volume/data").run.data_path == "volume/data"
     assert settings_for(DATASETS_DIR="a/b", DATA_DIR="a").run.data_path == "a/b"
-    settings, log = logged(capsys, DATA_DIR="a", DATA_PATH="b")
-    assert settings.run.data_path == "b" and log.startswith("no_effect:DATA_DIR")
+    settings, log = logged(capsys, DATA_DIR="a", DATA_ROOT="c", DATA_PATH="b")
+    assert settings.run.data_path == "b" and log.startswith("no_effect:DATA_DIR") and "DATA_ROOT" in log
 
 
 @pytest.mark.parametrize(
