@@ -1,0 +1,6377 @@
+"""A Parameter Golf entry: train, quantise, pack and score a language model in one run.
+
+The contest asks for the fewest bits per byte (BPB) on FineWeb's validation split, with 600 s of training on 8 H100s,
+600 s of evaluation, and 16,000,000 bytes for this script plus the model. A score is valid only if every distribution
+sums to 1 and is fixed before its target is seen. Learning from text that has already been scored is allowed.
+
+Part I, the method. The defaults of its settings are the contest run: the preset `record` changes none of them.
+     1. Settings           every environment variable, declared once
+     2. The pipeline       train, export, evaluate
+     3. Model              the one forward pass
+     4. Optimizer          sharded Muon and AdamW, with the weight average
+     5. Training           rows of packed documents, the schedule, calibration
+     6. Quantisation       GPTQ on a uniform grid or on a trellis, and the search that fills the cap
+     7. Artifact           entropy coding
+     8. Evaluation         BPB, test-time training, and the scoring loop in batches and token by token
+     9. Scorers            count tables, Hedge, the tilt, the mixer
+Part II, the harness. It reads and checks files, and fits the work to the machine: how long calibration is given, which
+kernels run, and which rank scores which documents when. Two scorers that are off by default are in golf/scorers/.
+    10. Parsing settings   11. Runtime   12. Checks of the data   13. Checks of stored files
+    14. Fast paths         15. The packer   16. Planning, resuming and results
+
+Glossary:
+    rank         one process, with one GPU. Rank 0 writes the files and runs the scorers
+    BOS          the token that starts a document. As a target it ends the document before it
+    target       a token to predict. Target i of a text is its token i + 1, and position i is where it is predicted
+    stream       all the validation tokens, in order
+    segment      a document, or a piece of a long one. Attention stays inside it
+    visit        one run of one layer. Looped layers are visited several times in a forward pass
+    checkpoint   the averaged weights and their Hessians: all that the training clock produced
+    artifact     the quantised, entropy-coded model, whose bytes are counted
+    code         a quantised weight: the integer that is multiplied by its step size. This file is "the script"
+    TTT          test-time training: adapting to a document while it is scored
+    chunk        the targets of a document that are scored between two TTT updates
+    window       the tokens that the model reads to score a chunk
+    scorer       turns the model's distribution into a better one, using the text so far
+    reference    the plain PyTorch form of a fast kernel
+    #N           pull request N of openai/parameter-golf. The model is that of #2050
+
+Shapes:
+    B  rows in a batch    T  tokens in a row    D  model width    V  vocabulary
+    H  query heads        G  key/value heads    E  head size      N  targets in a split
+Matrices are [outputs, inputs], and X' is the transpose of X. Losses are in nats. Papers are named beside their methods.
+"""
+
+from __future__ import annotations
+
+import ast
+import base64
+import bz2
+import contextlib
+import copy
+import ctypes
+import dataclasses
+import datetime
+import difflib
+import functools
+import gc
+import hashlib
+import importlib
+import importlib.util
+import io
+import itertools
+import json
+import lzma
+import math
+import mmap
+import os
+import platform
+import re
+import shlex
+import shutil
+import signal
+import string
+import struct
+import symtable
+import sys
+import time
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+
+import constriction
+import numba
+import numpy as np
+import sentencepiece
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import zstandard
+from torch import Tensor, nn
+from tqdm import tqdm
+
+if TYPE_CHECKING:
+    import triton.language as tl
+
+BOS = 1
+CONTEST_SECONDS = 600  # for training, and again for evaluation
+MAX_CONTEXT = 32768  # rows of the rotary table
+
+
+def jit(**options: Any) -> Callable[[Any], Any]:
+    """Compile a loop with numba. NUMBA_CACHE_DIR keeps the result, except for the packed script, which is no file."""
+    cache = "NUMBA_CACHE_DIR" in os.environ and os.path.isfile(jit.__code__.co_filename)
+    return numba.njit(nogil=True, cache=cache, **options)
+
+
+# ######################################################################################################################
+# PART I: THE METHOD
+# ######################################################################################################################
+
+# ======================================================================================================================
+# 1. Settings
+# ======================================================================================================================
+
+
+def setting(
+    default: Any, doc: str, low: float = 0, high: float = math.inf, choices: tuple[str, ...] = (), form: str = ""
+) -> Any:
+    """Declare a setting. Its variable is the field's name in capitals, and its type is the default's."""
+    rules = {"doc": doc, "low": low, "high": high, "choices": choices, "form": form}
+    return dataclasses.field(default=default, metadata=rules)
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    preset: str = setting("record", "Named settings, joined by commas; later ones win, and variables win over all")
+    seed: int = setting(1337, "Seeds the start weights and the TTT adapters", high=2**63 - 1)
+    data_path: str = setting("data", "The --out folder of a preparation, or the folder that holds the shards")
+    tokenizer_path: str = setting("", "SentencePiece model; needed only for shards without a manifest")
+    run_id: str = setting("", "Name of the run; by default the preset, the seed and a hash of the settings")
+    artifact_dir: str = setting("", "Where the run writes; by default runs/$RUN_ID")
+    export_checkpoint: str = setting("", "Skip training: export and score this checkpoint.pt")
+    eval_artifact: str = setting("", "Skip training and export: score this model.golf")
+    submission_size_cap: int = setting(16_000_000, "Most bytes of code plus model", low=1)
+    submission_author: str = setting("", "The author named in submission.json")
+    submission_github_id: str = setting("", "The GitHub id named in submission.json")
+    val_docs: int = setting(0, "Score only the first N documents, labelled as a subset; 0 is all")
+    val_tokens: int = setting(0, "Score at most N targets, labelled as a subset; 0 is all")
+    train_log_every: int = setting(500, "Steps between training loss lines; 0 is never")
+    val_loss_every: int = setting(0, "Steps between validations, which are off the clock; 0 is never")
+    save_every_seconds: float = setting(120.0, "Training time between saves to resume from, off the clock; 0 is never")
+    dtype: str = setting(
+        "auto",
+        "Precision of activations; auto is bfloat16 where the hardware has it, but a CPU scores in float32",
+        choices=("auto", "bfloat16", "float32"),
+    )
+    compile: str = setting(
+        "auto", "torch.compile; auto is on for a GPU and for long CPU training", choices=("auto", "on", "off")
+    )
+    attention_kernel: str = setting(
+        "auto", "FlashAttention-3, torch's own flash kernel, or SDPA", choices=("auto", "flash3", "flash", "sdpa")
+    )
+    triton_kernels: bool = setting(True, "On Hopper and later GPUs, fuse the MLP's activation and the loss")
+    memory_gb: float = setting(
+        0.0, "Memory a rank may spend on activations; 0 is 80% of a GPU, or 2 GB on a CPU", 0, 1e6
+    )
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    vocab_size: int = setting(8192, "Tokens; follows the tokenizer", low=2, high=65536)
+    num_layers: int = setting(11, "Layers", low=1)
+    model_dim: int = setting(512, "Width, a multiple of 8", low=8)
+    num_heads: int = setting(8, "Query heads", low=1)
+    num_kv_heads: int = setting(4, "Key/value heads", low=1)
+    mlp_mult: float = setting(4.0, "MLP width over model width", low=0.125)
+    rope_dims: int = setting(16, "Channels of each head that rotate", low=2)
+    rope_base: float = setting(10000.0, "Base of the rotary frequencies", low=1)
+    logit_softcap: float = setting(30.0, "Logits are squashed to within this", low=1)
+    qk_gain_init: float = setting(5.25, "Start value of each head's query gain")
+    xsa_last_n: int = setting(11, "The last N layers remove a head's component along its own value")
+    ln_scale: bool = setting(True, "Divide the normed inputs of layer n by sqrt(n + 1)")
+    smear_gate_enabled: bool = setting(True, "Add a gated share of the previous token's embedding")
+    sparse_attn_gate_enabled: bool = setting(True, "Gate each head's output")
+    sparse_attn_gate_scale: float = setting(0.5, "Multiplies the head gate before its sigmoid")
+    gate_window: int = setting(12, "Channels that the smear and head gates read", low=1)
+    loop_start: int = setting(3, "First looped layer")
+    loop_end: int = setting(5, "Last looped layer")
+    num_loops: int = setting(2, "Extra rounds through the looped layers; 0 is off")
+    parallel_start_layer: int = setting(8, "From this layer on, attention and MLP run in two lanes; 0 is off")
+    gated_attention: bool = setting(False, "Gate each head's output by the whole attention input")
+    ve_dim: int = setting(0, "Width of a second token table, which is added to attention's values; 0 is off")
+    ve_layers: str = setting("7,8,9,10", "The layers that add it", form=r"\d+(,\d+)*")
+
+    @property
+    def value_layers(self) -> list[int]:
+        return [int(layer) for layer in self.ve_layers.split(",")] if self.ve_dim else []
+
+    @property
+    def head_dim(self) -> int:
+        return self.model_dim // self.num_heads
+
+    @property
+    def kv_dim(self) -> int:
+        return self.num_kv_heads * self.head_dim
+
+    @property
+    def mlp_dim(self) -> int:
+        return int(self.mlp_mult * self.model_dim)
+
+    def visits(self, looped: bool) -> tuple[int, ...]:
+        """The layers in the order in which they run: by default 0 1 2 3 4 5, 3 4 5, 3 4 5, 6 7 8 9 10 when looped."""
+        layers = tuple(range(self.num_layers))
+        loop = layers[self.loop_start : self.loop_end + 1]
+        extra_rounds = self.num_loops if looped else 0
+        return layers[: self.loop_end + 1] + loop * extra_rounds + layers[self.loop_end + 1 :]
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    max_wallclock_seconds: float = setting(600.0, "Budget for training plus calibration; 0 leaves only ITERATIONS")
+    iterations: int = setting(20000, "Most steps; the schedule follows whichever limit is nearer", low=1)
+    train_batch_tokens: int = setting(786432, "Tokens in a step", low=1, high=2**31)
+    micro_batches: int = setting(8, "Parts of a step, each clipped on its own and dealt out to the ranks", low=1)
+    train_seq_len: int = setting(2048, "Documents are cut every N tokens", low=1, high=MAX_CONTEXT)
+    train_seq_schedule: str = setting(
+        "",
+        "Other cuts earlier in the run, as tokens@until, like 1024@0.1,2048@0.7",
+        form=r"[1-9]\d*@\d*\.?\d+(,[1-9]\d*@\d*\.?\d+)*",
+    )
+    grad_clip_norm: float = setting(0.3, "Largest gradient norm of a micro-batch; 0 is off")
+    warmup_steps: int = setting(20, "Steps on synthetic tokens that prime the compiler, off the clock")
+    warmdown_frac: float = setting(0.85, "Last share of the run, over which the rates fall", high=1)
+    min_lr: float = setting(0.1, "Floor of the rate multiplier", high=1)
+    enable_looping_at: float = setting(0.35, "Progress at which looping starts", high=1)
+    matrix_lr: float = setting(0.028, "Muon rate")
+    muon_wd: float = setting(0.095, "Muon weight decay")
+    muon_momentum: float = setting(0.97, "Final Muon momentum", high=1)
+    muon_momentum_warmup_start: float = setting(0.92, "First Muon momentum", high=1)
+    muon_momentum_warmup_steps: int = setting(1500, "Steps over which the momentum rises")
+    tied_embed_lr: float = setting(0.03, "AdamW rate of the embedding")
+    embed_wd: float = setting(0.085, "Weight decay of the embedding")
+    scalar_lr: float = setting(0.02, "AdamW rate of gates, scales and mixes")
+    adam_wd: float = setting(0.02, "Weight decay of gates, scales and mixes")
+    beta1: float = setting(0.9, "First AdamW beta", high=0.999999)
+    beta2: float = setting(0.99, "Second AdamW beta", high=0.999999)
+    ema_decay: float = setting(0.9965, "Decay of the exported weight average; 0 exports the last weights", high=1)
+    swa_enabled: bool = setting(False, "Export a plain average instead, taken once the rate multiplier is under 0.2")
+    swa_every: int = setting(50, "Steps between that average's samples", low=1)
+    gptq_calibration_batches: int = setting(2, "Training batches that give the Hessians, on the clock", low=1)
+    gptq_reserve_seconds: float = setting(0.5, "Least time kept for calibration; more is kept if it measures slower")
+
+    @property
+    def seq_len_stages(self) -> list[tuple[int, float]]:
+        """The longest segment in each stage of training, and the progress at which the stage ends."""
+        stages = re.findall(r"(\d+)@([\d.]+)", self.train_seq_schedule)
+        earlier = [(int(tokens), float(until)) for tokens, until in stages]
+        return [*earlier, (self.train_seq_len, math.inf)]
+
+    def seq_len_at(self, progress: float) -> int:
+        return next(tokens for tokens, until in self.seq_len_stages if progress < until)
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        return self.train_batch_tokens // self.micro_batches
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    quantizer: str = setting(
+        "trellis", "trellis fills the cap; giving bits, sigmas or LQER implies int6", choices=("trellis", "int6")
+    )
+    compressor: str = setting("ans", "Packs the codes: an entropy coder, or for int6, zstd", choices=("ans", "zstd"))
+    matrix_bits: int = setting(6, "Bits of a layer matrix's codes", low=2, high=8)
+    embed_bits: int = setting(7, "Bits of the embedding's codes", low=2, high=8)
+    attn_clip_sigmas: float = setting(13.0, "Range of an attention row's codes, in deviations", low=0.1)
+    mlp_clip_sigmas: float = setting(11.5, "Range of an MLP row's codes, in deviations", low=0.1)
+    embed_clip_sigmas: float = setting(14.0, "Range of an embedding row's codes, in deviations", low=0.1)
+    matrix_clip_sigmas: float = setting(12.85, "Range of the codes of any other matrix, in deviations", low=0.1)
+    lqer_enabled: bool = setting(True, "Store a low-rank correction for the worst matrices")
+    lqer_top_k: int = setting(3, "Matrices corrected")
+    lqer_rank: int = setting(4, "Rank of a correction", low=1)
+    lqer_factor_bits: int = setting(4, "Bits of a correction's right factor", low=2, high=8)
+    lqer_asym_group: int = setting(64, "Values of the right factor that share a step", low=1)
+
+
+class ScorerKind(NamedTuple):
+    class_name: str
+    names: tuple[str, ...]  # of the scores that it gives
+    switch: str  # the setting that turns it on
+    file: str = ""  # in golf/scorers/, if the class is not in this script. It is spliced in, and counted, when it is on
+
+
+# The one table of scorers. "control", the model's own score, is always totalled too.
+SCORERS = (
+    ScorerKind("Tilt", ("tilt", "hedge"), "ngram_tilt_enabled"),
+    ScorerKind("NgramCache", ("cache",), "ngram_cache", file="cache.py"),
+    ScorerKind("PPM", ("ppm",), "ppm_enabled", file="ppm.py"),
+    ScorerKind("Mixer", ("mixer",), "mixer_enabled"),
+)
+SCORER_SWITCHES = {name: kind.switch for kind in SCORERS for name in kind.names}
+
+
+@dataclass(frozen=True)
+class ScoreSettings:
+    scorer: str = setting(
+        "auto", "Headline scorer; auto is the last one enabled", choices=("auto", "control", *SCORER_SWITCHES)
+    )
+    eval_seq_len: int = setting(2560, "Without TTT, documents are cut every N tokens", low=1, high=MAX_CONTEXT)
+    eval_stride: int = setting(0, "Without TTT, slide the window by N tokens instead of cutting; 0 is off")
+    ttt_enabled: bool = setting(True, "Adapt to each document after scoring each chunk of it")
+    ttt_chunk_size: int = setting(48, "Targets scored between two updates, at first", low=1)
+    ttt_chunk_growth: float = setting(0.0, "Later chunks grow to this share of their position in the document", 0, 1e6)
+    ttt_max_chunk: int = setting(256, "Chunks stop growing at this size", low=1)
+    ttt_recompute: int = setting(MAX_CONTEXT, "Tokens before a chunk that are read again; earlier keys are cached")
+    ttt_eval_seq_len: int = setting(2560, "Tokens that the model reads for a chunk", low=1, high=MAX_CONTEXT)
+    ttt_batch_size: int = setting(32, "Most documents scored side by side", low=1, high=2**20)
+    ttt_lora_rank: int = setting(80, "Rank of the adapters", low=1)
+    ttt_lora_alpha: float = setting(144.0, "An adapter's output is multiplied by alpha over rank")
+    ttt_lora_lr: float = setting(7.5e-5, "AdamW rate of the adapters; it grows as the root of the chunk")
+    ttt_beta2: float = setting(0.99, "Second AdamW beta of the adapters; the first is 0", high=0.999999)
+    ttt_weight_decay: float = setting(0.5, "Weight decay of the adapters")
+    ttt_q_lora: bool = setting(False, "Adapt the queries")
+    ttt_k_lora: bool = setting(True, "Adapt the keys")
+    ttt_v_lora: bool = setting(False, "Adapt the values")
+    ttt_o_lora: bool = setting(True, "Add an adapter from the attention's input to its output")
+    ttt_mlp_lora: bool = setting(True, "Add an adapter from the MLP's input to its output")
+    phased_ttt_prefix_docs: int = setting(0, "With TTT, all weights also learn from the first N documents; 0 is off")
+    phased_ttt_num_phases: int = setting(3, "Those documents are scored in N parts, with SGD after each", 1, 1000)
+    ttt_warm_start_a: bool = setting(False, "After a phase, documents start from the A that its last one ended with")
+    ngram_tilt_enabled: bool = setting(True, "Also total the scorers tilt and hedge")
+    token_order: int = setting(16, "A hint's context is the last N - 1 tokens", low=2, high=256)
+    token_threshold: float = setting(0.8, "Least share of a context's followers that makes a hint", high=1)
+    token_boost: float = setting(2.625, "Nats added to a hint's logit", high=30)
+    within_tau: float = setting(0.45, "Least share for a hint from the tokens of the word so far", high=1)
+    within_boost: float = setting(0.0, "Boost of such a hint; 0 is off", high=30)
+    word_order: int = setting(4, "A word hint's context is the last N - 2 words and the word so far", low=2, high=64)
+    word_tau: float = setting(0.65, "Least share for a word hint", high=1)
+    word_boost: float = setting(0.0, "Boost of a word hint; 0 is off", high=30)
+    agree_add_boost: float = setting(0.5, "Added to the boost when two sources give the same hint", high=30)
+    ngram_cache: bool = setting(False, "Also total the scorer cache")
+    ngram_min_order: int = setting(2, "The cache's shortest n-grams", low=2, high=64)
+    ngram_order: int = setting(11, "The cache's longest n-grams", low=2, high=64)
+    ngram_entropy: bool = setting(True, "The cache's weight follows the model's entropy and the order")
+    ngram_alpha: float = setting(0.4, "The cache's weight otherwise", high=0.999)
+    ngram_ent_base: float = setting(0.05, "The cache's weight at low entropy")
+    ngram_ent_range: float = setting(0.55, "What high entropy adds to it")
+    ngram_learnt_weight: bool = setting(True, "Learn how much of that weight to use, down to none")
+    hedge_enabled: bool = setting(False, "Mix the cache's result with the model again; not the switch of scorer hedge")
+    hedge_beta: float = setting(2.0, "Rate of that Hedge")
+    ppm_enabled: bool = setting(False, "Also total the scorer ppm")
+    ppm_order: int = setting(5, "Bytes in PPM's longest context", high=8)
+    ppm_conf_threshold: float = setting(0.9, "PPM is confident when its top probability reaches this", high=1)
+    ppm_lambda_lo: float = setting(0.05, "The model's weight when PPM is confident", high=1)
+    ppm_lambda_hi: float = setting(0.9, "The model's weight otherwise", high=1)
+    ppm_learnt_weight: bool = setting(True, "Learn how much of PPM's weight to use, down to none")
+    ppm_subset_tokens: int = setting(0, "PPM scores only the first N targets, and is never the headline; 0 is all")
+    mixer_enabled: bool = setting(True, "Also total the scorer mixer")
+    ngram_scope: str = setting(
+        "stream", "What the mixer remembers: all the text so far, or one document", choices=("stream", "document")
+    )
+
+    @property
+    def scorer_kinds(self) -> list[ScorerKind]:
+        return [kind for kind in SCORERS if getattr(self, kind.switch)]
+
+    @property
+    def scorers(self) -> tuple[str, ...]:
+        return ("control", *(name for kind in self.scorer_kinds for name in kind.names))
+
+    @property
+    def possible_headlines(self) -> tuple[str, ...]:
+        return tuple(name for name in self.scorers if not (name == "ppm" and self.ppm_subset_tokens))
+
+    @property
+    def headline(self) -> str:
+        return self.possible_headlines[-1] if self.scorer == "auto" else self.scorer
+
+    @property
+    def ttt_uses_kv_cache(self) -> bool:
+        """By default it does not: the whole window is run again for each chunk, with the newest adapters."""
+        return self.ttt_enabled and self.ttt_recompute + self.ttt_chunk_size < self.ttt_eval_seq_len
+
+    def plain(self) -> ScoreSettings:
+        """Without TTT, a sliding window or scorers."""
+        switches: dict[str, Any] = {kind.switch: False for kind in SCORERS}
+        return dataclasses.replace(self, scorer="auto", ttt_enabled=False, eval_stride=0, **switches)
+
+
+@dataclass(frozen=True)
+class Settings:
+    run: RunSettings = RunSettings()
+    model: ModelSettings = ModelSettings()
+    train: TrainSettings = TrainSettings()
+    export: ExportSettings = ExportSettings()
+    score: ScoreSettings = ScoreSettings()
+
+    def variables(self, *groups: str) -> dict[str, Any]:
+        """The values by variable name, of the named groups or of all."""
+        chosen = [getattr(self, group) for group in groups or GROUPS]
+        return {name.upper(): value for group in chosen for name, value in vars(group).items()}
+
+    def stored(self) -> dict[str, Any]:
+        """What a checkpoint or an artifact carries: enough to repeat its score, and nothing about this machine."""
+        return {"SEED": self.run.seed, **self.variables("model", "train", "export", "score")}
+
+
+# ======================================================================================================================
+# 2. The pipeline
+# ======================================================================================================================
+
+
+class Outcome(NamedTuple):
+    artifact: bytes
+    evaluation: Evaluation
+    prequant_bpb: float | None  # None if the run started from an artifact
+    train_seconds: float | None
+
+
+def run_pipeline(plan: RunPlan) -> Outcome:
+    """The whole run, on every rank. A run that was given a checkpoint or an artifact starts from there."""
+    settings = plan.settings
+    runtime = plan.runtime
+    artifact = plan.artifact
+    prequant_bpb = train_seconds = None
+
+    def validate(model: GPT, looped: bool) -> Score:
+        """For the log alone: off the clocks, and with no effect on the weights."""
+        return plain_score(model, looped, plan.split, settings, runtime)
+
+    if artifact is None:
+        # On the training clock: all that reads training text, which is the steps and then the calibration.
+        save = functools.partial(save_checkpoint, plan)
+        checkpoint = plan.checkpoint or train_model(settings, plan.dataset, runtime, validate, save)
+        train_seconds = checkpoint.train_seconds
+        runtime.release_memory()
+
+        metadata = dataclasses.replace(checkpoint.metadata, settings=settings.stored())
+        clock = Clock(runtime).start()
+        prequant = validate(load_model(metadata, checkpoint.weights, runtime), metadata.looped)
+        prequant_bpb = prequant.bpb
+        runtime.log(f"diagnostic pre-quantization {prequant} time:{clock.stop():.1f}s")
+
+        # On neither clock, and with no text: quantise into the bytes that the script leaves under the cap.
+        cap = settings.run.submission_size_cap
+        room = cap - len(plan.script.packed)
+        clock = Clock(runtime).start()
+        artifact = on_rank_zero(lambda: export_artifact(checkpoint, metadata, room, cap))
+        runtime.log(f"quantizer:{settings.export.quantizer} export_time:{clock.stop():.1f}s")
+    save_submission(plan, artifact, prequant_bpb)
+
+    # On the evaluation clock. Scoring gets the artifact's bytes, and nothing else of the training.
+    evaluation = evaluate_artifact(artifact, plan.dataset, settings, runtime, plan.make_evaluator)
+    return Outcome(artifact, evaluation, prequant_bpb, train_seconds)
+
+
+# ======================================================================================================================
+# 3. Model
+# ======================================================================================================================
+
+LAYER_MATRICES = ("query", "key", "value", "attn_out", "mlp_up", "mlp_down")
+NO_TARGET = -100  # at padding
+
+
+class AttentionLayout(NamedTuple):
+    """Which tokens attend to which. Without cu_seqlens, each row of the batch is one causal segment."""
+
+    positions: Tensor  # [B or 1, T], within the segment
+    cu_seqlens: Tensor | None = None  # int32 bounds of the segments that are packed into one row, padded with T
+    max_seqlen: int = 0  # no segment is longer
+    cached: int = 0  # the first so many tokens of each row are not run: a KVCache holds their keys and values
+
+
+class LoRA(NamedTuple):
+    """The low-rank adapters (Hu and others, 2021) of one visit. Each row of the batch, a document, has its own."""
+
+    factors: Mapping[str, tuple[Tensor, Tensor]]  # by matrix: A [B, rank, D] and B [B, outputs, rank]
+    scale: Tensor  # alpha / rank
+
+    def add(self, name: str, y: Tensor, x: Tensor, output_scale: Tensor | None = None) -> Tensor:
+        """y + scale * B A x, if there is an adapter where matrix `name` gives y. x is [B, T, D]."""
+        if name not in self.factors:
+            return y
+        a, b = self.factors[name]
+        change = ((x @ a.mT) * self.scale) @ b.mT
+        return y + (change if output_scale is None else change * output_scale.to(y.dtype))
+
+
+class KVCache:
+    """The keys and values [2, B, T, G, E] of one visit. Keys are kept unrotated, since windows slide."""
+
+    def __init__(self, earlier: Tensor | None) -> None:
+        self.earlier = earlier  # of the tokens that are not run
+        self.latest: Tensor | None = None  # of all tokens, once the visit has run
+
+    def extend(self, new: Tensor) -> Tensor:
+        keys_and_values = new if self.earlier is None else torch.cat([self.earlier, new], 2)
+        self.latest = keys_and_values.detach()
+        return keys_and_values
+
+
+class Calibration(NamedTuple):
+    """Measures one layer's Hessians for the quantiser."""
+
+    # Running sums. At a matrix's name: x x' of its inputs. At `name:output`: g g' of the gradients at its output.
+    hessians: Mapping[str, Tensor]
+
+    def measure(self, name: str, x: Tensor, y: Tensor, output_scale: Tensor | None = None) -> None:
+        """y is the matrix times x, times the output scale if there is one."""
+        if name in self.hessians:
+            add_second_moment(self.hessians[name], x)
+        total = self.hessians.get(f"{name}:output")
+        if total is not None:
+            y.register_hook(
+                lambda grad: add_second_moment(total, grad if output_scale is None else grad * output_scale)
+            )
+
+
+def add_second_moment(total: Tensor, x: Tensor) -> None:
+    rows = x.detach().flatten(0, -2).float()
+    total.addmm_(rows.T, rows)
+
+
+class LayerMatrices(NamedTuple):
+    """A layer's matrices as they are multiplied: joined, scaled, and cast to the activations' precision."""
+
+    joint: Tensor  # all that reads the attention's input: query, key, value and the head gates
+    attn_out: Tensor
+    mlp_up: Tensor
+    mlp_down: Tensor
+
+
+class Attachments(NamedTuple):
+    """What a visit gets besides its inputs. A training step attaches nothing."""
+
+    lora: LoRA | None = None
+    kv_cache: KVCache | None = None
+    calibration: Calibration | None = None
+    matrices: LayerMatrices | None = None  # made once, while the weights do not change
+
+
+NOTHING_ATTACHED = Attachments()
+
+
+class SharedInputs(NamedTuple):
+    """What every visit reads."""
+
+    x0: Tensor  # [B, T, D], the embedded tokens
+    rotary: Tensor  # [B or 1, T, 1, cosines then sines], of cached tokens too
+    layout: AttentionLayout
+    value_embeddings: Tensor | None  # [B, T, G * E]
+
+
+class MLPLane(NamedTuple):
+    """The last layers have two residuals, or lanes. Attention reads one and the MLP this one; both write to both."""
+
+    x: Tensor  # [B, T, D]
+    carry: Tensor  # [lane]: how much of itself each lane keeps
+    write: Tensor  # [attention or MLP, lane]
+
+
+def rms_norm(x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], eps=2**-23)
+
+
+def apply_rotary(x: Tensor, rotary: Tensor) -> Tensor:
+    """RoPE (Su and others, 2021) on the first channels of each head of x [B, T, heads, E]."""
+    cos, sin = rotary.chunk(2, -1)
+    half = cos.size(-1)
+    x1, x2, unrotated = x.split([half, half, x.size(-1) - 2 * half], -1)
+    return torch.cat([x1 * cos + x2 * sin, x2 * cos - x1 * sin, unrotated], -1)
+
+
+def activation(x: Tensor, config: ModelSettings) -> Tensor:
+    """A leaky form of the squared ReLU (So and others, 2021)."""
+    return F.leaky_relu(x, 0.5).square()
+
+
+def softcap(raw_logits: Tensor, cap: float) -> Tensor:
+    """cap * tanh(raw / cap), as in Gemma 2, through the sigmoid, which is quicker."""
+    return torch.sigmoid(raw_logits.float() * (2 / cap)) * (2 * cap) - cap
+
+
+def reference_attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) -> Tensor:
+    """Causal attention, one segment at a time. q is [B, T, H, E], and k and v are [B, T, G, E]."""
+    if layout.cu_seqlens is None:
+        return causal_attention(q, k, v)
+    if q.is_cpu and q.dtype != torch.float32:  # the CPU's bfloat16 kernel is built anew for each length
+        return reference_attention(q.float(), k.float(), v.float(), layout).to(q.dtype)
+    lengths = layout.cu_seqlens.unique_consecutive().diff().tolist()
+    segments = zip(q.split(lengths, 1), k.split(lengths, 1), v.split(lengths, 1), strict=True)
+    return torch.cat([causal_attention(*segment) for segment in segments], 1)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """If there are fewer queries than keys, they are those of the last tokens."""
+    queries = q.size(1)
+    keys = k.size(1)
+    mask = None
+    if queries < keys:
+        positions = torch.arange(keys, device=q.device)  # tril would fix the cache's length in a compiled graph
+        mask = positions <= positions[keys - queries :, None]
+    if q.dtype == torch.float32 or mask is not None:
+        # With grouped heads, a GPU would fall back to the kernel that keeps T x T scores.
+        group_size = q.size(2) // k.size(2)
+        k = k.repeat_interleave(group_size, 2)
+        v = v.repeat_interleave(group_size, 2)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True).transpose(1, 2)
+
+
+def reference_mlp(x: Tensor, up: Tensor, down: Tensor, config: ModelSettings) -> Tensor:
+    return F.linear(activation(F.linear(x, up), config), down)
+
+
+def reference_loss(raw_logits: Tensor, targets: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+    """The cross-entropy [T] of softcap(raw_logits [T, V]), and its gradient by raw_logits. Padding gets 0."""
+    logits = softcap(raw_logits, cap)
+    real = targets[:, None] != NO_TARGET
+    peak = softcap(raw_logits.amax(1, True), cap)
+    is_target = torch.arange(raw_logits.size(1), device=raw_logits.device) == targets[:, None]
+    odds = (logits - peak).exp()
+    total = odds.sum(1, True)
+    target_logits = softcap(raw_logits.gather(1, targets[:, None] * real), cap)
+    losses = total.log() + peak - target_logits
+    # (softmax - one-hot), times the softcap's slope, 1 - tanh^2.
+    grad = (odds * (real / total) - is_target.float()) * (1 - (logits * (1 / cap)).square())
+    return (losses * real)[:, 0], grad.to(raw_logits.dtype)
+
+
+class Kernels(NamedTuple):
+    """The parts of the model that have a faster form on a GPU. One is used only if it agrees with its reference."""
+
+    attention: Callable[[Tensor, Tensor, Tensor, AttentionLayout], Tensor] = reference_attention
+    mlp: Callable[[Tensor, Tensor, Tensor, ModelSettings], Tensor] = reference_mlp
+    loss: Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]] = reference_loss
+
+
+class HeadLoss(torch.autograd.Function):
+    """The summed loss of state [T, D]. Its gradients are taken at once, so no [T, V] tensor outlives the call."""
+
+    @staticmethod
+    def forward(ctx: Any, state: Tensor, weight: Tensor, targets: Tensor, cap: float, kernel: Any) -> Tensor:
+        losses, grad = kernel(state @ weight.T, targets, cap)
+        ctx.save_for_backward(grad @ weight, grad.T @ state)
+        return losses.sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        state_grad, weight_grad = ctx.saved_tensors
+        return state_grad * upstream, weight_grad * upstream, None, None, None
+
+
+def filled(value: float, *shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.full(shape, float(value)))
+
+
+class Layer(nn.Module):
+    """A pre-norm transformer block with grouped-query attention (Ainslie and others, 2023)."""
+
+    depth_scale: Tensor
+
+    def __init__(self, config: ModelSettings, index: int, kernels: Kernels) -> None:
+        super().__init__()
+        dim = config.model_dim
+        self.config = config
+        self.kernels = kernels
+        self.xsa = index >= config.num_layers - config.xsa_last_n
+        self.query = filled(0, dim, dim)
+        self.attn_out = filled(0, dim, dim)
+        self.key = filled(0, config.kv_dim, dim)
+        self.value = filled(0, config.kv_dim, dim)
+        self.mlp_up = filled(0, config.mlp_dim, dim)
+        self.mlp_down = filled(0, dim, config.mlp_dim)
+        self.attn_scale = filled(1, dim)  # of each channel of the sublayer's output
+        self.mlp_scale = filled(1, dim)
+        self.input_mix = nn.Parameter(torch.stack([torch.ones(dim), torch.zeros(dim)]))  # of the residual and x0
+        self.query_gain = filled(config.qk_gain_init, config.num_heads)
+        if config.sparse_attn_gate_enabled:
+            self.head_gate = filled(0, config.num_heads, config.gate_window)
+        if config.gated_attention:
+            self.dense_gate = filled(0, config.num_heads, dim)
+            self.dense_gate_bias = filled(4, config.num_heads)
+        self.value_scale = filled(1, 1) if index in config.value_layers else None
+        # A tensor, not a number, so that layers can share one compiled graph.
+        depth_scale = (index + 1) ** -0.5 if config.ln_scale else 1.0
+        self.register_buffer("depth_scale", torch.tensor(depth_scale), persistent=False)
+
+    def matrices(self, dtype: torch.dtype) -> LayerMatrices:
+        config = self.config
+        joint: list[Tensor] = [self.query, self.key, self.value]
+        if config.sparse_attn_gate_enabled:
+            unread_channels = config.model_dim - config.gate_window
+            joint.append(F.pad(config.sparse_attn_gate_scale * self.head_gate, (0, unread_channels)))
+        if config.gated_attention:
+            joint.append(self.dense_gate)
+        # An output scale goes on its matrix, which is far smaller than the output.
+        return LayerMatrices(
+            joint=torch.cat(joint).to(dtype),
+            attn_out=(self.attn_scale[:, None] * self.attn_out).to(dtype),
+            mlp_up=self.mlp_up.to(dtype),
+            mlp_down=(self.mlp_scale[:, None] * self.mlp_down).to(dtype),
+        )
+
+    def forward(
+        self, x: Tensor, lane: MLPLane | None, shared: SharedInputs, attached: Attachments
+    ) -> tuple[Tensor, Tensor | None]:
+        """The next residual [B, T, D], and the MLP's own if there are two lanes."""
+        matrices = self.matrices(x.dtype) if attached.matrices is None else attached.matrices
+        mix = self.input_mix.to(x.dtype)
+        mixed = mix[0] * x + mix[1] * shared.x0
+        attention = self.attention(rms_norm(mixed) * self.depth_scale, matrices, shared, attached)
+        if lane is None:
+            x = mixed + attention
+            return x + self.mlp(rms_norm(x) * self.depth_scale, matrices, attached), None
+        mlp = self.mlp(rms_norm(lane.x) * self.depth_scale, matrices, attached)
+        return (
+            lane.carry[0] * x + lane.write[0, 0] * attention + lane.write[1, 0] * mlp,
+            lane.carry[1] * lane.x + lane.write[0, 1] * attention + lane.write[1, 1] * mlp,
+        )
+
+    def project(self, x: Tensor, matrices: LayerMatrices, attached: Attachments) -> list[Tensor]:
+        """Queries, keys and values, and then the logits [B, T, H] of each kind of head gate: one product."""
+        config = self.config
+        gate_widths = [config.num_heads] * (config.sparse_attn_gate_enabled + config.gated_attention)
+        widths = [config.model_dim, config.kv_dim, config.kv_dim, *gate_widths]
+        parts = list(F.linear(x, matrices.joint).split(widths, -1))
+        for index, name in enumerate(("query", "key", "value")):
+            if attached.calibration is not None:
+                attached.calibration.measure(name, x, parts[index])
+            if attached.lora is not None:
+                parts[index] = attached.lora.add(name, parts[index], x)
+        if config.gated_attention:
+            parts[-1] = parts[-1] + self.dense_gate_bias.to(x.dtype)
+        return parts
+
+    def attention(self, x: Tensor, matrices: LayerMatrices, shared: SharedInputs, attached: Attachments) -> Tensor:
+        q, k, v, *gates = self.project(x, matrices, attached)
+        if self.value_scale is not None and shared.value_embeddings is not None:
+            v = v + self.value_scale.to(x.dtype) * shared.value_embeddings
+        q, k, v = (part.unflatten(-1, (-1, self.config.head_dim)) for part in (q, k, v))
+
+        # Queries and keys are normed for each head (Henry and others, 2020), so a gain sets the softmax's sharpness.
+        keys = rms_norm(k)
+        values = v
+        if attached.kv_cache is not None:
+            keys, values = attached.kv_cache.extend(torch.stack([keys, values]))
+        q = apply_rotary(rms_norm(q), shared.rotary[:, -q.size(1) :]) * self.query_gain.to(x.dtype)[:, None]
+        heads = self.kernels.attention(q, apply_rotary(keys, shared.rotary), values, shared.layout)
+
+        if self.xsa:
+            # Exclusive self attention (XSA; Zhai, 2026): y - (y . u) u, with u the direction of the token's own value.
+            # The residual already holds the token itself, so the heads bring only what is new.
+            grouped = heads.unflatten(2, (self.config.num_kv_heads, -1))  # [B, T, G, H / G, E]
+            direction = F.normalize(v, dim=-1).unsqueeze(3)
+            heads = (grouped - (grouped * direction).sum(-1, keepdim=True) * direction).flatten(2, 3)
+        for gate in gates:
+            heads = heads * torch.sigmoid(gate)[..., None]
+
+        heads = heads.flatten(2)
+        y = F.linear(heads, matrices.attn_out)
+        if attached.calibration is not None:
+            attached.calibration.measure("attn_out", heads, y, self.attn_scale)
+        if attached.lora is not None:
+            # This adapter reads the sublayer's input, not the heads: it is a bypass around the attention.
+            y = attached.lora.add("attn_out", y, x, self.attn_scale)
+        return y
+
+    def mlp(self, x: Tensor, matrices: LayerMatrices, attached: Attachments) -> Tensor:
+        if attached.calibration is not None:  # it needs the hidden units, which a fused kernel does not show
+            up = F.linear(x, matrices.mlp_up)
+            attached.calibration.measure("mlp_up", x, up)
+            hidden = activation(up, self.config)
+            y = F.linear(hidden, matrices.mlp_down)
+            attached.calibration.measure("mlp_down", hidden, y, self.mlp_scale)
+            return y
+        y = self.kernels.mlp(x, matrices.mlp_up, matrices.mlp_down, self.config)
+        if attached.lora is not None:
+            # This one too reads the sublayer's input, not the hidden units: it is a bypass around the MLP.
+            y = attached.lora.add("mlp_down", y, x, self.mlp_scale)
+        return y
+
+
+class GPT(nn.Module):
+    """Float32 weights, cast to `dtype` as they are used. The embedding is also the output matrix."""
+
+    rotary: Tensor
+
+    def __init__(self, config: ModelSettings, dtype: torch.dtype, kernels: Kernels) -> None:
+        super().__init__()
+        self.config = config
+        self.dtype = dtype
+        self.kernels = kernels
+        self.embedding = filled(0, config.vocab_size, config.model_dim)
+        self.layers = nn.ModuleList(Layer(config, index, kernels) for index in range(config.num_layers))
+        skips = len(config.visits(looped=True)) // 2
+        self.skip_scale = filled(1, skips, config.model_dim)
+        self.skip_gate = filled(0, skips, config.model_dim)
+        if config.smear_gate_enabled:
+            self.smear_gate = filled(0, config.gate_window)
+            self.smear_strength = filled(0, 1)
+        if config.parallel_start_layer:
+            self.lane_carry = filled(1.1, config.num_layers, 2)
+            self.lane_write = filled(1, config.num_layers, 2, 2)
+        if config.value_layers:
+            self.value_table = filled(0, config.vocab_size, config.ve_dim)
+            self.value_strength = filled(0.1, 1)
+            self.value_projection = filled(0, config.kv_dim, config.ve_dim)
+        frequencies = config.rope_base ** (-torch.arange(0, config.rope_dims, 2).double() / config.rope_dims)
+        angles = torch.outer(torch.arange(MAX_CONTEXT).double(), frequencies)
+        self.register_buffer("rotary", torch.cat([angles.cos(), angles.sin()], -1).to(dtype), persistent=False)
+
+    def randomize(self, seed: int) -> GPT:
+        """The start of training. attn_out and mlp_down stay zero, so each sublayer starts by adding nothing."""
+        generator = torch.Generator().manual_seed(seed)
+        nn.init.normal_(self.embedding, std=0.005, generator=generator)
+        for layer in self.layers:
+            for name in ("query", "key", "value", "mlp_up"):
+                nn.init.orthogonal_(getattr(layer, name), generator=generator)
+        if self.config.value_layers:
+            nn.init.normal_(self.value_table, std=0.01, generator=generator)
+            nn.init.orthogonal_(self.value_projection, generator=generator)
+        return self
+
+    def forward(
+        self,
+        ids: Tensor,
+        layout: AttentionLayout,
+        visits: Sequence[int],
+        attachments: Sequence[Attachments] = (),
+        run_layer: Callable[..., tuple[Tensor, Tensor | None]] = Layer.forward,
+    ) -> Tensor:
+        """The final normed state [B, T, D]. `attachments` has an entry for each visit; `run_layer` may be compiled."""
+        x = self.embed(ids)[:, layout.cached :]
+        shared = SharedInputs(
+            x0=x,
+            rotary=self.rotary[layout.positions].unsqueeze(2),
+            layout=layout,
+            value_embeddings=self.embed_values(ids[:, layout.cached :]),
+        )
+        # U-Net skips, as in modded-nanogpt: the first half of the visits push their outputs, and later ones pop them.
+        pushes = len(visits) // 2
+        skips: list[Tensor] = []
+        mlp_x: Tensor | None = None  # the second lane
+        for visit, index in enumerate(visits):
+            if mlp_x is None and 0 < self.config.parallel_start_layer <= index:
+                mlp_x = x
+            if visit >= pushes and skips:
+                gate = torch.sigmoid(self.skip_gate[visit - pushes])
+                scale = self.skip_scale[visit - pushes]
+                x = gate.to(x.dtype) * x + ((1 - gate) * scale).to(x.dtype) * skips.pop()
+            lane = None if mlp_x is None else MLPLane(mlp_x, self.lane_carry[index], self.lane_write[index])
+            attached = attachments[visit] if attachments else NOTHING_ATTACHED
+            x, mlp_x = run_layer(self.layers[index], x, lane, shared, attached)
+            if visit < pushes:
+                skips.append(x)
+        return rms_norm(x if mlp_x is None else (x + mlp_x) / 2)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        x = F.embedding(ids, self.embedding).to(self.dtype)
+        if self.config.smear_gate_enabled:
+            # The smear, from modded-nanogpt: x[t] += strength * sigmoid(gate . x[t, :window]) * x[t - 1].
+            gate = torch.sigmoid((x[..., : self.config.gate_window] * self.smear_gate).sum(-1))
+            share = self.smear_strength * gate * (ids != BOS)  # nothing crosses from one document into the next
+            x = x + share.to(x.dtype)[..., None] * F.pad(x[:, :-1], (0, 0, 1, 0))
+        return rms_norm(x)
+
+    def embed_values(self, ids: Tensor) -> Tensor | None:
+        if not self.config.value_layers:
+            return None
+        projection = (self.value_strength * self.value_projection).to(self.dtype)
+        return F.linear(F.embedding(ids, self.value_table).to(self.dtype), projection)
+
+    def logits(self, state: Tensor, lora: LoRA | None = None) -> Tensor:
+        """The head, as scoring runs it."""
+        raw_logits = F.linear(state, self.embedding.to(state.dtype))
+        if lora is not None:
+            raw_logits = lora.add("embedding", raw_logits, state)
+        return softcap(raw_logits, self.config.logit_softcap)
+
+    def summed_loss(self, state: Tensor, targets: Tensor) -> Tensor:
+        """The same head and its cross-entropy, as training runs them. check_model compares the two."""
+        weight = self.embedding.to(state.dtype)
+        cap = self.config.logit_softcap
+        return HeadLoss.apply(state.flatten(0, 1), weight, targets.flatten(), cap, self.kernels.loss)
+
+
+def is_layer_matrix(name: str) -> bool:
+    return name.rpartition(".")[2] in LAYER_MATRICES
+
+
+def is_matrix(name: str) -> bool:
+    return name == "embedding" or is_layer_matrix(name)
+
+
+# ======================================================================================================================
+# 4. Optimizer
+# ======================================================================================================================
+
+# (a, b, c) for each Newton-Schulz step, from The Polar Express (Amsel and others, 2025).
+POLAR_EXPRESS = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Bring the singular values of each of a stack of matrices close to 1: X <- a X + (b S + c S^2) X, S = X X'."""
+    tall = matrices.size(-2) > matrices.size(-1)
+    x = matrices.mT if tall else matrices  # so that S is the smaller square
+    x = x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-7)
+    for a, b, c in POLAR_EXPRESS:
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, polynomial, x, beta=a)
+    return x.mT if tall else x
+
+
+class ScheduledValues(NamedTuple):
+    """What changes from step to step, as 0-d tensors so that nothing recompiles."""
+
+    lr_scale: Tensor
+    momentum: Tensor
+    step: Tensor
+    average_share: Tensor  # how much of the exported average this step's weights become
+
+
+class UpdateRule(NamedTuple):
+    muon: bool  # or else AdamW
+    lr: float
+    weight_decay: float
+    betas: tuple[float, float]  # AdamW's
+    dtype: torch.dtype  # of Muon's orthogonalisation
+
+
+def update_shard(
+    weights: Tensor, average: Tensor, grad: Tensor, moments: Sequence[Tensor], now: ScheduledValues, rule: UpdateRule
+) -> None:
+    if rule.muon:
+        # Muon (Jordan and others, 2024): Nesterov momentum, orthogonalised. Here its rows are first given length 1.
+        moments[0].mul_(now.momentum).add_(grad)
+        nesterov = F.normalize(grad + now.momentum * moments[0], dim=-1, eps=1e-7)
+        aspect_ratio = max(1, grad.size(-2) / grad.size(-1))
+        direction = orthogonalize(nesterov.to(rule.dtype)).float() * aspect_ratio**0.5
+    else:
+        beta1, beta2 = rule.betas
+        mean = moments[0].lerp_(grad, 1 - beta1) / (1 - beta1**now.step)
+        square = moments[1].lerp_(grad.square(), 1 - beta2) / (1 - beta2**now.step)
+        direction = mean / (square.sqrt() + 1e-8)
+    lr = rule.lr * now.lr_scale
+    weights.mul_(1 - lr * rule.weight_decay).sub_(lr * direction)
+    average.lerp_(weights, now.average_share)
+
+
+class ParameterBank:
+    """Parameters of one rule, moved into one tensor that is sharded over the ranks along its first axis."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter], rule: UpdateRule, runtime: Runtime) -> None:
+        self.rule = rule
+        unit = parameters[0].shape if rule.muon else torch.Size([8])  # Muon needs whole matrices; 8 keeps alignment
+        units = [math.ceil(parameter.numel() / unit.numel()) for parameter in parameters]
+        units_a_rank = math.ceil(sum(units) / runtime.world)
+        self.numel = sum(units) * unit.numel()  # without the padding that evens out the ranks
+        self.weights = torch.zeros(units_a_rank * runtime.world, *unit, device=runtime.device)
+        self.grads = torch.zeros_like(self.weights)
+        self.grad_of: dict[nn.Parameter, Tensor] = {}
+        for parameter, start in zip(parameters, itertools.accumulate(units, initial=0), strict=False):
+            weight = self.weights[start:].flatten()[: parameter.numel()].view_as(parameter)
+            parameter.data = weight.copy_(parameter.data)
+            self.grad_of[parameter] = self.grads[start:].flatten()[: parameter.numel()].view_as(parameter)
+        self.shard = self.weights.chunk(runtime.world)[runtime.rank].clone()
+        self.shard_average = self.shard.clone()
+        self.shard_grad = torch.zeros_like(self.shard)
+        self.moments = [torch.zeros_like(self.shard) for _ in range(1 if rule.muon else 2)]
+
+
+class Optimizer:
+    """Muon for the layers' matrices and AdamW for the rest. Each rank updates and averages only its shard."""
+
+    def __init__(self, model: GPT, train: TrainSettings, runtime: Runtime, compiled: bool) -> None:
+        self.train = train
+        self.runtime = runtime
+        self.steps = 0
+        self.swa_samples = 0
+        groups: dict[tuple[UpdateRule, torch.Size | None], list[nn.Parameter]] = {}
+        for name, parameter in model.named_parameters():
+            rule = self.rule_for(name)
+            groups.setdefault((rule, parameter.shape if rule.muon else None), []).append(parameter)
+        self.banks = [ParameterBank(parameters, rule, runtime) for (rule, _), parameters in groups.items()]
+        self.banks.sort(key=lambda bank: bank.numel)  # small ones arrive first, while the large ones travel
+        self.now = ScheduledValues(*(torch.zeros((), device=runtime.device) for _ in ScheduledValues._fields))
+        self.update = torch.compile(update_shard, dynamic=False, fullgraph=True) if compiled else update_shard
+
+    def rule_for(self, name: str) -> UpdateRule:
+        train = self.train
+        rule = functools.partial(UpdateRule, betas=(train.beta1, train.beta2), dtype=self.runtime.train_dtype)
+        if is_layer_matrix(name):
+            return rule(muon=True, lr=train.matrix_lr, weight_decay=train.muon_wd)
+        if name in ("embedding", "value_table"):
+            return rule(muon=False, lr=train.tied_embed_lr, weight_decay=train.embed_wd)
+        return rule(muon=False, lr=train.scalar_lr, weight_decay=train.adam_wd)
+
+    def take_micro_batch(self) -> Tensor:
+        """Clip the parameters' gradients and move them into the step's mean. Return their norm before clipping.
+
+        Each micro-batch is clipped on its own, as on #2050's eight GPUs, so any number of ranks takes the same step.
+        """
+        totals = []
+        grads = []
+        for bank in self.banks:
+            for parameter, total in bank.grad_of.items():
+                if parameter.grad is not None:
+                    totals.append(total)
+                    grads.append(parameter.grad)
+                    parameter.grad = None
+        norm = torch.stack(torch._foreach_norm(grads)).norm()
+        clip = ((self.train.grad_clip_norm or math.inf) / (norm + 1e-6)).clamp(max=1)
+        torch._foreach_mul_(grads, clip / self.train.micro_batches)
+        torch._foreach_add_(totals, grads)
+        return norm
+
+    def average_share(self, lr_scale: float) -> float:
+        if not self.train.swa_enabled:
+            # The EMA looks back over at most a ninth of the steps so far, or a short run would export its start.
+            return max(1 - self.train.ema_decay, 9 / (self.steps + 8))
+        # Stochastic weight averaging (Izmailov and others, 2018). Until its first sample it is the newest weights.
+        if lr_scale < 0.2 and self.steps % self.train.swa_every == 0:
+            self.swa_samples += 1
+            return 1 / self.swa_samples
+        return 0.0 if self.swa_samples else 1.0
+
+    def step(self, lr_scale: float, momentum: float) -> None:
+        """Reduce-scatter, update and all-gather each bank. One is updated while the others travel."""
+        self.steps += 1
+        self.now.lr_scale.fill_(lr_scale)
+        self.now.momentum.fill_(momentum)
+        self.now.step.fill_(self.steps)
+        self.now.average_share.fill_(self.average_share(lr_scale))
+        start = self.runtime.start_collective
+        arrivals = [start("reduce_scatter", bank.shard_grad, bank.grads) for bank in self.banks]
+        departures = []
+        for bank, wait in zip(self.banks, arrivals, strict=True):
+            wait()
+            self.update(bank.shard, bank.shard_average, bank.shard_grad, bank.moments, self.now, bank.rule)
+            departures.append(start("all_gather", bank.weights, bank.shard))
+            bank.grads.zero_()
+        for wait in departures:
+            wait()
+
+    def forget(self) -> None:
+        """Undo steps that were taken at rate 0."""
+        self.steps = 0
+        self.swa_samples = 0
+        for bank in self.banks:
+            torch._foreach_zero_(bank.moments)
+
+    def adopt_average(self) -> None:
+        """Make the averaged weights the model's."""
+        for bank in self.banks:
+            self.runtime.start_collective("all_gather", bank.weights, bank.shard_average)()
+
+
+# ======================================================================================================================
+# 5. Training
+# ======================================================================================================================
+
+
+class Row(NamedTuple):
+    """Consecutive training tokens, with their documents packed end to end."""
+
+    ids: Tensor  # [1, T]
+    targets: Tensor  # [1, T]
+    layout: AttentionLayout
+
+
+class HostRow(NamedTuple):
+    ids: np.ndarray
+    targets: np.ndarray
+    positions: np.ndarray
+    cu_seqlens: np.ndarray
+
+
+@dataclass(frozen=True)
+class RowShape:
+    tokens: int  # most tokens in a row
+    max_seqlen: int  # documents are cut into segments of at most so many tokens
+    segments: int  # most segments in a row, those of its padding included
+    padded: bool  # all rows get one shape, for the compiler
+    seq_len: int = 0  # a shorter cut for now, which changes no shape
+
+    def pack(self, tokens: np.ndarray) -> list[HostRow]:
+        """A micro-batch as rows: one, if it fits. Rows end between segments, so none is cut."""
+        count = len(tokens) - 1
+        document_bounds = np.union1d(np.flatnonzero(tokens[:-1] == BOS), [0, count])
+        seq_len = self.seq_len or self.max_seqlen
+        starts = [np.arange(begin, end, seq_len) for begin, end in itertools.pairwise(document_bounds)]
+        bounds = np.concatenate([*starts, [count]])  # of the segments
+        rows = []
+        while len(bounds) > 1:
+            row_lengths = bounds[1:] - bounds[0]  # if the row ended after each segment
+            padding_segments = np.ceil((self.tokens - row_lengths) / self.max_seqlen) if self.padded else 0
+            segments = np.arange(1, len(bounds)) + padding_segments
+            taken = int(np.flatnonzero((row_lengths <= self.tokens) & (segments <= self.segments))[-1]) + 1
+            row_tokens = tokens[bounds[0] : bounds[taken] + 1].astype(np.int64)
+            rows.append(self.row(row_tokens, bounds[: taken + 1] - bounds[0]))
+            bounds = bounds[taken:]
+        return rows
+
+    def row(self, tokens: np.ndarray, cu_seqlens: np.ndarray) -> HostRow:
+        ids = tokens[:-1]
+        targets = tokens[1:]
+        if self.padded:
+            # Padding needs segments too: flash attention leaves garbage at tokens that are in none.
+            cu_seqlens = np.append(cu_seqlens[:-1], np.arange(len(ids), self.tokens, self.max_seqlen))
+            cu_seqlens = np.pad(cu_seqlens, (0, self.segments + 1 - len(cu_seqlens)), constant_values=self.tokens)
+            padding = (0, self.tokens - len(ids))
+            ids = np.pad(ids, padding)
+            targets = np.pad(targets, padding, constant_values=NO_TARGET)
+        positions = np.arange(len(ids)) - np.repeat(cu_seqlens[:-1], np.diff(cu_seqlens))
+        return HostRow(ids[None], targets[None], positions[None], cu_seqlens.astype(np.int32))
+
+    def upload(self, row: HostRow, runtime: Runtime) -> Row:
+        layout = AttentionLayout(runtime.upload(row.positions), runtime.upload(row.cu_seqlens), self.max_seqlen)
+        return Row(runtime.upload(row.ids), runtime.upload(row.targets), layout)
+
+
+def read_wrapping(shards: Sequence[np.ndarray], start: int, count: int) -> np.ndarray:
+    """Tokens of the endless text that the shards make when read in order, over and over."""
+    start %= sum(map(len, shards))
+    endless = itertools.cycle(shards)
+    parts = []
+    while count:
+        shard = next(endless)
+        parts.append(shard[start : start + count])
+        start = max(0, start - len(shard))
+        count -= len(parts[-1])
+    return np.concatenate(parts)
+
+
+def training_batches(
+    shards: Sequence[np.ndarray], first_step: int, shape: RowShape, train: TrainSettings, runtime: Runtime
+) -> Iterator[list[list[Row]]]:
+    """This rank's micro-batches, step by step. A thread reads and packs one step ahead."""
+    tokens = train.micro_batch_tokens
+
+    def read(step: int) -> list[list[HostRow]]:
+        of_step = range(step * train.micro_batches, (step + 1) * train.micro_batches)
+        of_rank = of_step[runtime.rank :: runtime.world]
+        return [shape.pack(read_wrapping(shards, index * tokens, tokens + 1)) for index in of_rank]
+
+    with ThreadPoolExecutor(1) as reader:
+        pending = reader.submit(read, first_step)
+        for step in itertools.count(first_step + 1):
+            micro_batches = pending.result()
+            pending = reader.submit(read, step)
+            yield [[shape.upload(row, runtime) for row in rows] for rows in micro_batches]
+
+
+def lr_multiplier(progress: float, train: TrainSettings) -> float:
+    """1, and then a straight line down to MIN_LR. There is no warm-up."""
+    if not train.warmdown_frac:
+        return 1.0
+    return min(1.0, max(train.min_lr, (1 - progress) / train.warmdown_frac))
+
+
+def muon_momentum(step: int, train: TrainSettings) -> float:
+    risen = min(1.0, step / train.muon_momentum_warmup_steps) if train.muon_momentum_warmup_steps else 1.0
+    return train.muon_momentum_warmup_start + risen * (train.muon_momentum - train.muon_momentum_warmup_start)
+
+
+class Vote(NamedTuple):
+    """What the ranks pool once a step, so that all take the same branches."""
+
+    loss: float
+    seconds: float  # on the slowest clock
+    stop: bool  # some rank got a signal
+
+
+class Trainer:
+    def __init__(self, settings: Settings, runtime: Runtime) -> None:
+        self.settings = settings
+        self.runtime = runtime
+        self.compiled = compiles_training(settings, runtime)
+        self.rows = plan_rows(settings, runtime, self.compiled)
+        kernels = training_kernels(runtime, self.rows, self.compiled)
+        self.model = GPT(settings.model, runtime.train_dtype, kernels).randomize(settings.run.seed).to(runtime.device)
+        self.optimizer = Optimizer(self.model, settings.train, runtime, self.compiled and runtime.on_gpu)
+        self.row_loss = compile_row_loss(self.model, runtime, self.compiled)
+        self.peak_flops = sum(gather(runtime.peak_flops()))  # for the log
+
+    def batches(self, shards: Sequence[np.ndarray], first_step: int = 0, seq_len: int = 0) -> Iterator[list[list[Row]]]:
+        rows = dataclasses.replace(self.rows, seq_len=seq_len)
+        return training_batches(shards, first_step, rows, self.settings.train, self.runtime)
+
+    def accumulate(self, micro_batches: Sequence[Sequence[Row]], visits: tuple[int, ...]) -> Tensor:
+        """Give the optimizer this rank's gradients, and return this rank's part of the step's mean loss."""
+        train = self.settings.train
+        total = torch.zeros((), device=self.runtime.device)
+        for rows in micro_batches:
+            for row in rows:
+                loss = self.row_loss(row, visits) / train.micro_batch_tokens
+                loss.backward()
+                total += loss.detach()
+            self.optimizer.take_micro_batch()
+        return total / train.micro_batches
+
+    def take_step(
+        self, batch: Sequence[Sequence[Row]], looped: bool, progress: float, clock: Clock, signals: Sequence[int] = ()
+    ) -> Vote:
+        train = self.settings.train
+        loss = self.accumulate(batch, self.settings.model.visits(looped))
+        wait_for_vote = self.runtime.start_vote(loss, clock.read(), bool(signals))
+        self.optimizer.step(lr_multiplier(progress, train), muon_momentum(self.optimizer.steps, train))
+        return wait_for_vote()
+
+    def take_steps(self, shards: Sequence[np.ndarray], clock: Clock, seconds: float, monitor: TrainingMonitor) -> bool:
+        """Train until the seconds or the steps run out. Return whether the last step was looped."""
+        train = self.settings.train
+        elapsed = clock.spent
+        seq_len = 0
+        looped = False
+        done = False
+        while not done:
+            step = self.optimizer.steps
+            progress = max(step / train.iterations, elapsed / seconds)
+            if seq_len != train.seq_len_at(progress):
+                seq_len = train.seq_len_at(progress)
+                batches = self.batches(shards, step, seq_len)
+                self.runtime.log(f"context:{seq_len} step:{step}")
+            if not looped and self.settings.model.num_loops and progress >= train.enable_looping_at:
+                looped = True
+                self.runtime.log(f"layer_loop:enabled step:{step} frac:{progress:.3f}")
+
+            vote = self.take_step(next(batches), looped, progress, clock, monitor.signals)
+            step_seconds = vote.seconds - elapsed
+            elapsed = vote.seconds
+            # This step may still be running on a GPU, so another fits only if there is time for two.
+            done = self.optimizer.steps == train.iterations or elapsed + 2 * step_seconds > seconds
+            monitor.after_step(vote, step_seconds, looped, done)
+        return looped
+
+    def calibrate(
+        self, shards: Sequence[np.ndarray], first_step: int, visits: tuple[int, ...], out_of_time: Callable[[], bool]
+    ) -> tuple[dict[str, Tensor], int]:
+        """The Hessians of section 6, as means over tokens and sums over visits, and the batches read: at least one."""
+        train = self.settings.train
+        runtime = self.runtime
+        with_gradients = self.settings.export.quantizer == "trellis"
+        shapes = hessian_shapes({name: weight.shape for name, weight in self.model.named_parameters()}, with_gradients)
+        hessians = {name: torch.zeros(shape, device=runtime.device) for name, shape in shapes.items()}
+        attachments = []
+        for index in visits:
+            prefix = f"layers.{index}."
+            of_layer = {name.removeprefix(prefix): hessians[name] for name in hessians if name.startswith(prefix)}
+            attachments.append(Attachments(calibration=Calibration(of_layer)))
+
+        rows = plan_calibration_rows(self.settings, runtime, self.rows, with_gradients)
+        batches = training_batches(shards, first_step, rows, train, runtime)
+        done = 0
+        with runtime.tensor_core_float32(), torch.set_grad_enabled(with_gradients):
+            while done == 0 or (done < train.gptq_calibration_batches and not out_of_time()):
+                for row in itertools.chain.from_iterable(next(batches)):
+                    state = self.model(row.ids, row.layout, visits, attachments)
+                    add_second_moment(hessians["embedding"], state)
+                    if with_gradients:
+                        self.backpropagate_samples(state, hessians)
+                done += 1
+        tokens = done * train.train_batch_tokens
+        return {name: runtime.sum_(total).div_(tokens) for name, total in hessians.items()}, done
+
+    def backpropagate_samples(self, state: Tensor, hessians: Mapping[str, Tensor]) -> None:
+        """Backpropagate the loss of targets that are drawn from the model itself, which runs Calibration's hooks.
+
+        The second moment of such gradients is the Fisher information: the curvature of the KL divergence.
+        """
+        logits = self.model.logits(state)[0]
+        p = logits.detach().softmax(-1)
+        # At the logits it is known without sampling, so rare tokens count too. Only its diagonal, p (1 - p), is kept,
+        # and the softcap's slope, which is near 1, is left out.
+        hessians["embedding:output"].add_((p - p.square()).sum(0))
+        # The same uniform numbers serve every row, so the Hessians do not depend on which rank reads which.
+        draws = self.runtime.upload(np.random.default_rng(0).random((len(p), 1), np.float32))
+        targets = torch.searchsorted(p.cumsum(1), draws).clamp(max=p.size(1) - 1)
+        logits_grad = p.scatter_add_(1, targets, -torch.ones_like(draws))  # softmax - one-hot
+        (state_grad,) = torch.autograd.grad(logits, state, logits_grad)
+        (lookup_grad,) = torch.autograd.grad(state, self.model.embedding, state_grad)  # as the input table alone
+        # A row sums the gradients of a token's lookups. These are independent, so their cross terms average out.
+        add_second_moment(hessians["embedding:lookup"], lookup_grad)
+
+    def checkpoint(self, dataset: Dataset, looped: bool, hessians: Mapping[str, Tensor], seconds: float) -> Checkpoint:
+        return Checkpoint(
+            metadata=ModelMetadata(self.settings.stored(), dataset.tokenizer_sha256, self.optimizer.steps, looped),
+            weights={name: weight.to("cpu", copy=True) for name, weight in self.model.state_dict().items()},
+            hessians={name: hessian.cpu() for name, hessian in hessians.items()},
+            train_seconds=seconds,
+        )
+
+
+def hessian_name(matrix: str) -> str:
+    """Query, key and value read the same input, so they share one Hessian."""
+    return re.sub(r"\.(key|value)$", ".query", matrix)
+
+
+def hessian_shapes(weights: Mapping[str, Sequence[int]], with_gradients: bool) -> dict[str, tuple[int, ...]]:
+    """What calibration measures: each matrix's input side and, with gradients, its output side."""
+    matrices = {name: shape for name, shape in weights.items() if is_matrix(name)}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, (_, inputs) in matrices.items():
+        shapes[hessian_name(name)] = (inputs, inputs)
+    if with_gradients:
+        for name, (outputs, _) in matrices.items():
+            shapes[f"{name}:output"] = (outputs,) if name == "embedding" else (outputs, outputs)
+        shapes["embedding:lookup"] = shapes["embedding"]
+    return shapes
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What a checkpoint or an artifact says about its model. The files call it the card."""
+
+    settings: dict[str, Any]
+    tokenizer_sha256: str | None
+    steps: int
+    looped: bool
+
+    @property
+    def config(self) -> ModelSettings:
+        return make_settings(self.settings).model
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All that the training clock produced, so that an export needs no training text."""
+
+    metadata: ModelMetadata
+    weights: dict[str, Tensor]
+    hessians: dict[str, Tensor]
+    train_seconds: float
+
+
+def train_model(
+    settings: Settings,
+    dataset: Dataset,
+    runtime: Runtime,
+    validate: Callable[[GPT, bool], Score],
+    save: Callable[[Checkpoint], None],
+) -> Checkpoint:
+    """Everything that reads training tokens, on one clock. Rank 0 calls `save` before a signal can stop the run."""
+    trainer, reserve = ready_trainer(settings, runtime)  # compiles, on synthetic tokens
+    budget = settings.train.max_wallclock_seconds or math.inf
+    clock = Clock(runtime)
+    clock.spent = load_progress(trainer)  # 0, unless the run is resumed
+
+    def out_of_time() -> bool:
+        runtime.synchronize()
+        return max(gather(clock.read())) + reserve.last_batch > budget
+
+    shards = dataset.shards("train")
+    graphs = graphs_compiled()
+    with deferred_signals() as signals:
+        clock.start()
+        monitor = TrainingMonitor(trainer, clock, validate, signals)
+        looped = trainer.take_steps(shards, clock, budget - reserve.calibration, monitor)
+        steps = trainer.optimizer.steps
+        trainer.optimizer.adopt_average()
+        hessians, batches = trainer.calibrate(shards, steps, settings.model.visits(looped), out_of_time)
+        seconds = clock.stop()
+
+        checkpoint = trainer.checkpoint(dataset, looped, hessians, seconds)
+        if not all(tensor.isfinite().all() for tensor in (*checkpoint.weights.values(), *checkpoint.hessians.values())):
+            raise RunError("The last step left weights or activations that are not finite. Lower the learning rates.")
+        try:  # the line belongs in the log that is saved, but a log that fails must not cost the checkpoint
+            costs = runtime.costs(graphs)
+            runtime.log(f"train_seconds:{seconds:.2f} steps:{steps} calibration_batches:{batches} {costs}")
+        finally:
+            on_rank_zero(lambda: save(checkpoint))
+    if any(gather(signals)):
+        raise Interrupted("Stopped by a signal after training, whose checkpoint is saved.")
+    return checkpoint
+
+
+# ======================================================================================================================
+# 6. Quantisation
+# ======================================================================================================================
+# A weight becomes an integer code times a step size. The codes are entropy-coded, so finer steps cost more bytes.
+#
+# What an error costs. (In this section E, G and H are matrices, not sizes.) With E the weights less their quantised
+# values, the model's KL divergence from its old self is about
+#     tr(G E H E') / 2   nats a token,
+# where H is the second moment of the matrix's inputs and G that of the gradients at its outputs (K-FAC; Martens and
+# Grosse, 2015). Calibration measured both.
+#
+# Error feedback. Write H = U diag(h)^2 U' and G = W diag(g)^2 W', with U and W upper triangular with ones on the
+# diagonal. With R = E U and Z = W' R, the cost is a plain sum of squares:
+#     sum over i, j of (g[i] h[j] Z[i, j])^2 / 2.
+# The inverses of U and W are triangular too, so E = R inv(U) and R = inv(W') Z can be solved an entry at a time:
+#     R[i, j] = E[i, j] - sum over k < j of R[i, k] inv(U)[k, j]
+#     Z[i, j] = R[i, j] - sum over k < i of Z[k, j] inv(W)[k, i]
+# So weights are rounded in order, each is first moved by these two sums, and Z[i, j] is then just its rounding
+# error. With G the identity this is GPTQ (Frantar and others, 2022); the two-sided form is that of YAQA (Tseng and
+# others, 2025).
+#
+# QUANTIZER=int6 is #2050's: GPTQ, with rounding to the nearest point of a fixed grid.
+# QUANTIZER=trellis, the default, has feedback on both sides, and differs in three more ways:
+#   - Weight (i, j) gets the step size coarseness / (g[i] h[j]), so that every weight of the model adds the same cost.
+#     Only rows whose steps would be extreme are held within limits, and cost less or more.
+#   - Weights are rounded jointly along a trellis, which leaves less error for the same bits.
+#   - The one constant, the coarseness, is searched for until the artifact fills the cap.
+
+Arrays = dict[str, np.ndarray]  # integer codes and float16 values, by name
+GPTQ_DAMPING = 0.01
+ON_TRELLIS = 0  # in the place of a largest code
+
+
+def damped(hessian: Tensor) -> Tensor:
+    """Positive definite, whatever the inputs were. A vector stands for a diagonal matrix."""
+    result = hessian.to(torch.float64, copy=True)
+    diagonal = result.diagonal() if result.dim() == 2 else result
+    diagonal += GPTQ_DAMPING * diagonal.mean().clamp_min(1e-12)
+    return result
+
+
+def factor_hessian(hessian: Tensor) -> tuple[Tensor, Tensor]:
+    """For H = U diag(h)^2 U': the feedback, which is the inverse of U', and the tolerances 1 / h.
+
+    Row j of the feedback says how the errors before j move weight j. A diagonal Hessian has none.
+    """
+    if hessian.dim() == 1:
+        return torch.empty(len(hessian), 0), hessian.rsqrt().float()
+    root = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1)  # U diag(h): the flips make it upper triangular
+    unit_root = (root / root.diagonal()).float()
+    inverse = torch.linalg.solve_triangular(unit_root, torch.eye(len(hessian)), upper=True)
+    return inverse.T.contiguous(), root.diagonal().reciprocal().float()
+
+
+@jit(fastmath=True)
+def dot(a: np.ndarray, b: np.ndarray, length: int) -> np.float32:
+    total = np.float32(0)
+    for k in range(length):
+        total += a[k] * b[k]
+    return total
+
+
+@jit()
+def round_with_feedback(
+    weights: np.ndarray, input_feedback: np.ndarray, output_feedback: np.ndarray, max_code: int
+) -> np.ndarray:
+    """The codes of weights that are given in units of their steps: the nearest within ±max_code, or ON_TRELLIS.
+
+    Weight (i, j) makes up for the errors to its left through H, and for those above it through G:
+        moved = weight[i, j] - sum over k < j of input_feedback[j, k] * R[i, k]
+        wanted = moved - sum over k < i of output_feedback[i, k] * Z[k, j]
+    Once its code is chosen, R[i, j] = moved - code, and Z[i, j] = wanted - code. So the weights of one antidiagonal,
+    where i + j is constant, do not depend on each other, and the trellis can round them together.
+    """
+    rows, columns = weights.shape
+    codes = np.empty((rows, columns), np.int16)
+    r = np.empty((rows, columns), np.float32)
+    z_by_column = np.empty((columns, rows), np.float32)  # Z'
+    # Of the current antidiagonal, by row:
+    moved = np.empty(rows, np.float32)
+    wanted = np.empty(rows, np.float32)
+    chosen = np.empty(rows, np.float32)
+    path_costs = np.empty((min(rows, columns) + 1, TRELLIS_STATES), np.float32)  # room for viterbi
+    state = np.int64(0)  # runs on from one antidiagonal to the next
+    for antidiagonal in range(rows + columns - 1):
+        first = max(0, antidiagonal - columns + 1)
+        stop = min(rows, antidiagonal + 1)
+        for i in range(first, stop):
+            j = antidiagonal - i
+            moved[i] = weights[i, j] - dot(r[i], input_feedback[j], j)
+            wanted[i] = moved[i] - dot(z_by_column[j], output_feedback[i], min(i, output_feedback.shape[1]))
+        if max_code == ON_TRELLIS:
+            state = viterbi(wanted[first:stop], state, chosen[first:stop], path_costs)
+        else:
+            for i in range(first, stop):
+                chosen[i] = min(max(np.rint(wanted[i]), -max_code), max_code)
+        for i in range(first, stop):
+            j = antidiagonal - i
+            codes[i, j] = chosen[i]
+            r[i, j] = moved[i] - chosen[i]
+            z_by_column[j, i] = wanted[i] - chosen[i]
+    return codes
+
+
+# ---- int6 ------------------------------------------------------------------------------------------------------------
+
+
+def float16_step(step: Tensor) -> Tensor:
+    """A step size as it will be stored, and never zero."""
+    return step.clamp(2**-24, torch.finfo(torch.float16).max).half()
+
+
+def gptq(weight: Tensor, hessian: Tensor, step: Tensor, max_code: int) -> Tensor:
+    """Codes within ±max_code on each row's grid, taking the columns with the largest inputs first."""
+    order = hessian.diagonal().argsort(descending=True, stable=True)
+    input_feedback, _ = factor_hessian(damped(hessian[order][:, order]))
+    in_steps = (weight / step.float()[:, None])[:, order].contiguous()
+    no_output_feedback = np.empty((len(weight), 0), np.float32)
+    codes = round_with_feedback(in_steps.numpy(), input_feedback.numpy(), no_output_feedback, max_code)
+    return torch.from_numpy(codes)[:, order.argsort()].to(torch.int8)
+
+
+def int6_grid(name: str, export: ExportSettings) -> tuple[int, float]:
+    """A matrix's largest code, and how many deviations of a row it stands for.
+
+    The grid is far wider than the weights, so a code carries about 3.5 bits, which is what the entropy coder spends.
+    """
+    if name == "embedding":
+        return 2 ** (export.embed_bits - 1) - 1, export.embed_clip_sigmas
+    sigmas = dict.fromkeys(("query", "key", "value", "attn_out"), export.attn_clip_sigmas)
+    sigmas |= dict.fromkeys(("mlp_up", "mlp_down"), export.mlp_clip_sigmas)
+    return 2 ** (export.matrix_bits - 1) - 1, sigmas.get(name.rpartition(".")[2], export.matrix_clip_sigmas)
+
+
+def round_in_groups(values: Tensor, bits: int, group: int) -> tuple[Tensor, Tensor]:
+    """Codes in the shape of the values, and a step size for each of them: the same within a group."""
+    half = 2 ** (bits - 1)
+    peaks = torch.cat([part.abs().max().expand(len(part)) for part in values.flatten().split(group)])
+    steps = float16_step(peaks / (half - 0.5)).view(values.shape)
+    return (values / steps).round().clamp(-half, half - 1).to(torch.int8), steps
+
+
+def low_rank_correction(error: Tensor, export: ExportSettings) -> dict[str, Tensor]:
+    """LQER (Zhang and others, 2024): the error's leading singular directions, coarsely rounded."""
+    u, s, vt = torch.linalg.svd(error, full_matrices=False)
+    left = (u * s)[:, : export.lqer_rank]
+    right = vt[: export.lqer_rank]
+    left_codes, left_steps = round_in_groups(left, 2, left.numel())
+    right_codes, right_steps = round_in_groups(right, export.lqer_factor_bits, export.lqer_asym_group)
+    return {"left": left_codes, "left_step": left_steps[:1, :1], "right": right_codes, "right_step": right_steps}
+
+
+def quantize_int6(checkpoint: Checkpoint, export: ExportSettings) -> Arrays:
+    """Matrices become `name:codes` and `name:step`, some with a correction. All else becomes float16."""
+    stored = {}
+    errors = {}
+    for name, weight in checkpoint.weights.items():
+        if not is_matrix(name) and name not in ("value_table", "value_projection"):
+            stored[name] = weight.half()
+            continue
+        max_code, sigmas = int6_grid(name, export)
+        deviation = weight.std(1, correction=int(weight.size(1) > 1))
+        reach = torch.maximum(sigmas * deviation, weight.mean(1).abs())  # a constant row has no deviation
+        step = float16_step(reach / max_code)
+        hessian = checkpoint.hessians.get(hessian_name(name), torch.eye(weight.size(1)))
+        codes = gptq(weight, hessian, step, max_code)
+        stored[f"{name}:codes"] = codes
+        stored[f"{name}:step"] = step[:, None]
+        errors[name] = weight - codes * step.float()[:, None]
+    if export.lqer_enabled:
+        worst_first = sorted(errors, key=lambda name: -float(errors[name].norm()))
+        for name in worst_first[: export.lqer_top_k]:
+            for part, tensor in low_rank_correction(errors[name], export).items():
+                stored[f"{name}:{part}"] = tensor
+    return {name: tensor.contiguous().numpy() for name, tensor in stored.items()}
+
+
+# ---- The trellis -----------------------------------------------------------------------------------------------------
+# Trellis-coded quantisation (Marcellin and Fischer, 1990), on Ungerboeck's 256-state code.
+#
+# The integers fall into four subsets by their remainder mod 4. A state machine runs along the sequence of codes.
+# Each state has two branches, and each branch allows one subset: remainders 0 and 2 in some states, 1 and 3 in the
+# others. So the state fixes whether the next code is even or odd, and the code in turn shows which branch was taken.
+# A decoder can therefore follow the states by itself, and only code >> 1 is stored: as many bits as on a grid of 2.
+#
+# The gain is in looking ahead. A code that is not the nearest can lead to states whose parities suit the next weights,
+# and Viterbi's algorithm finds the best sequence for a whole antidiagonal. On a long one the mean squared error
+# measures about 1/4, against 1/3 on a grid of 2.
+
+TRELLIS_STATES = 256
+TRELLIS_ERROR = 0.25  # mean squared, in steps
+# The state is a shift register of the last 8 choices of branch. A branch is the 9-bit number 2 * state + choice, and
+# leads to the state branch % 256. Each of the two bits of its subset is the XOR of the branch's bits under a mask.
+# Ungerboeck found the masks by search, for paths that stay far apart. The low bit's mask leaves out the newest and the
+# oldest choice, and the high bit's covers both: so the two branches that leave a state have subsets s and s ^ 2, as
+# do the two that enter one.
+BRANCH_SUBSET = np.array(
+    [(branch & 0o362).bit_count() % 2 + (branch & 0o515).bit_count() % 2 * 2 for branch in range(2 * TRELLIS_STATES)],
+    np.int32,
+)
+
+
+@jit(fastmath=True)
+def viterbi(x: np.ndarray, state: int, codes: np.ndarray, path_costs: np.ndarray) -> int:
+    """Fill `codes` with the integers nearest to x that the trellis allows from `state` on. Return their last state.
+
+    path_costs[t, s] becomes the least squared error with which x[:t] can end in state s. That state is entered from
+    s // 2 by the branch s, and from s // 2 + 128 by the branch s + 256.
+    """
+    half = TRELLIS_STATES // 2
+    errors = np.empty((len(x), 4), np.float32)  # squared, from x[t] to the nearest member of each subset
+    predecessor_costs = np.empty((2, TRELLIS_STATES), np.float32)  # laid out by successor, so that the loop vectorises
+    for s in range(TRELLIS_STATES):
+        path_costs[0, s] = 0 if s == state else 1e9
+    for t in range(len(x)):
+        for subset in range(4):
+            errors[t, subset] = (x[t] - subset - 4 * np.rint((x[t] - subset) / 4)) ** 2
+        error0, error1, error2, error3 = errors[t, 0], errors[t, 1], errors[t, 2], errors[t, 3]
+        for s in range(half):
+            predecessor_costs[0, 2 * s] = predecessor_costs[0, 2 * s + 1] = path_costs[t, s]
+            predecessor_costs[1, 2 * s] = predecessor_costs[1, 2 * s + 1] = path_costs[t, s + half]
+        for s in range(TRELLIS_STATES):
+            # errors[t, subset] and errors[t, subset ^ 2], selected instead of indexed, which would not vectorise.
+            low, high = (error1, error3) if BRANCH_SUBSET[s] & 1 else (error0, error2)
+            first, second = (high, low) if BRANCH_SUBSET[s] & 2 else (low, high)
+            path_costs[t + 1, s] = min(predecessor_costs[0, s] + first, predecessor_costs[1, s] + second)
+
+    # Walk back from the best last state, along the cheaper of the two branches into each.
+    last_state = int(np.argmin(path_costs[len(x)]))
+    state = last_state
+    for t in range(len(x) - 1, -1, -1):
+        by_first = path_costs[t, state // 2] + errors[t, BRANCH_SUBSET[state]]
+        by_second = path_costs[t, state // 2 + half] + errors[t, BRANCH_SUBSET[state] ^ 2]
+        branch = state + TRELLIS_STATES if by_second < by_first else state
+        codes[t] = BRANCH_SUBSET[branch] + 4 * np.rint((x[t] - BRANCH_SUBSET[branch]) / 4)
+        state = branch // 2
+    return last_state
+
+
+# Codes are entropy-coded in bins, each under its own histogram, which all matrices share. A code's bin is its parity,
+# which the state gives, and one of 64 classes of expected magnitude, which four small vectors of its matrix give:
+#     step size of (i, j)                    = row_steps[i] * column_steps[j]
+#     root mean square of that weight        = row_sizes[i] * column_sizes[j]
+#     expected magnitude of its code         = the second over the first
+# All four are stored as log scales: the integer n stands for 2^(n / 4).
+LOG_SCALE_PARTS = ("row_steps", "column_steps", "row_sizes", "column_sizes")
+QUARTER_OCTAVES = np.array([1, 1.1892071, 1.4142135, 1.6817929], np.float32)
+CODE_BINS = 128  # the file calls them `stream:0` to `stream:127`, which is not the stream of text
+
+
+def to_log_scale(value: Tensor) -> np.ndarray:
+    return (4 * value.log2()).round().clamp(-200, 200).short().numpy()
+
+
+def from_log_scale(log_scale: np.ndarray) -> np.ndarray:
+    """Exact, whereas a power could round differently on another machine."""
+    return np.ldexp(QUARTER_OCTAVES[log_scale % 4], log_scale // 4)
+
+
+@functools.lru_cache(8)
+def antidiagonal_order(rows: int, columns: int) -> np.ndarray:
+    """The flat indices of a matrix in the order in which it is rounded: by i + j, and then by i."""
+    return np.add.outer(np.arange(rows, dtype=np.int32), np.arange(columns, dtype=np.int32)).argsort(None, "stable")
+
+
+def even_bins(arrays: Arrays, name: str) -> np.ndarray:
+    """In antidiagonal order, the bin of each code of a matrix if it is even. If it is odd, it goes into the next."""
+    row_steps, column_steps, row_sizes, column_sizes = (arrays[f"{name}:{part}"].ravel() for part in LOG_SCALE_PARTS)
+    # Class 0 is for codes of magnitude 1/2, which is log scale -4.
+    classes = np.add.outer(row_sizes - row_steps + 4, column_sizes - column_steps).clip(0, CODE_BINS // 2 - 1)
+    return 2 * classes.astype(np.uint8).ravel()[antidiagonal_order(*classes.shape)]
+
+
+def cost_hessians(checkpoint: Checkpoint, name: str) -> tuple[Tensor, Tensor]:
+    """A matrix's H and G, damped."""
+    inputs = checkpoint.hessians[hessian_name(name)]
+    outputs = checkpoint.hessians[f"{name}:output"]
+    if name == "embedding":
+        # It is both head and input table. With e the error of token v's row, and share[v] = G[v] / sum(G):
+        #     as the head it costs      G[v] e H e' / 2
+        #     as the table it costs     share[v] e L e' / 2
+        # L is the second moment of the gradient at the lookups, and a token is looked up about as often as it is
+        # predicted. Their sum has the usual form, with sum(G) H + L on the input side and the shares on the other.
+        total = outputs.sum()
+        shares = outputs / total.clamp_min(1e-12)
+        return damped(inputs * total + checkpoint.hessians["embedding:lookup"]), damped(shares)
+    # Gradients are heavy-tailed, so their correlations are noisy: shrink them by a fifth.
+    outputs = outputs.lerp(outputs.diagonal().diag(), 0.2)
+    # Both sides were summed over the layer's visits, so their product would count each visit that many times.
+    metadata = checkpoint.metadata
+    visits = metadata.config.visits(metadata.looped).count(int(name.split(".")[1]))
+    return damped(inputs), damped(outputs / visits)
+
+
+class TrellisMatrix:
+    """A matrix with its factored Hessians, which the search for the coarseness uses many times."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
+        self.name = name
+        self.weight = checkpoint.weights[name]
+        input_hessian, output_hessian = cost_hessians(checkpoint, name)
+        self.input_feedback, column_tolerances = factor_hessian(input_hessian)  # 1 / h
+        self.output_feedback, row_tolerances = factor_hessian(output_hessian)  # 1 / g
+        # Only the product of the two matters. The columns get a geometric mean of 1, and the rows carry the rest.
+        typical = column_tolerances.log().mean().exp()
+        self.column_log_steps = to_log_scale(column_tolerances / typical)
+        self.row_tolerances = row_tolerances * typical
+
+    def quantize(self, coarseness: float) -> tuple[Arrays, list[np.ndarray]]:
+        """The four vectors of log scales, and the symbols, code >> 1, that the matrix adds to each bin."""
+        column_steps = from_log_scale(self.column_log_steps)
+        weight = self.weight / torch.from_numpy(column_steps)
+        largest_step = self.weight.square().mean().sqrt()  # the quadratic cost fails for errors beyond the weights
+        smallest_step = weight.abs().max() / 4096  # keeps the codes within 16 bits
+        row_log_steps = to_log_scale((coarseness * self.row_tolerances).minimum(largest_step).maximum(smallest_step))
+        row_steps = from_log_scale(row_log_steps)[:, None]
+
+        # All in units of steps: an error of one step at k moves weight j by feedback[j, k] * step[k] / step[j] steps.
+        input_feedback = self.input_feedback.numpy() * column_steps / column_steps[:, None]
+        output_feedback = self.output_feedback.numpy() * row_steps[: self.output_feedback.size(1)].T / row_steps
+        in_steps = np.ascontiguousarray(weight.numpy() / row_steps)
+        codes = round_with_feedback(in_steps, input_feedback, output_feedback, ON_TRELLIS)
+
+        # Fit the codes' mean squares by a factor for each row times one for each column.
+        squares = torch.from_numpy(codes).float().square() + TRELLIS_ERROR  # never 0
+        column_squares = (squares / squares.mean(1, keepdim=True)).mean(0)
+        row_squares = (squares / column_squares).mean(1)
+        log_scales = {
+            f"{self.name}:row_steps": row_log_steps,
+            f"{self.name}:column_steps": self.column_log_steps,
+            f"{self.name}:row_sizes": row_log_steps + to_log_scale(row_squares.sqrt()),
+            f"{self.name}:column_sizes": self.column_log_steps + to_log_scale(column_squares.sqrt()),
+        }
+
+        codes = codes.ravel()[antidiagonal_order(*codes.shape)]
+        bins = even_bins(log_scales, self.name) + (codes & 1).astype(np.uint8)
+        bin_ends = np.bincount(bins, minlength=CODE_BINS).cumsum()
+        return log_scales, np.split(codes[bins.argsort(kind="stable")] >> 1, bin_ends[:-1])
+
+
+def trellis_quantizer(checkpoint: Checkpoint) -> Callable[[float], Arrays]:
+    """The function from a coarseness to the arrays. Weights that are not in a matrix become float16."""
+    floats = {name: weight.half().numpy() for name, weight in checkpoint.weights.items() if not is_matrix(name)}
+    names = [name for name in checkpoint.weights if is_matrix(name)]
+    matrices = list(in_threads(lambda name: TrellisMatrix(checkpoint, name), names))
+
+    def quantize(coarseness: float) -> Arrays:
+        quantized = list(in_threads(lambda matrix: matrix.quantize(coarseness), matrices))
+        arrays = dict(floats)
+        for log_scales, _ in quantized:
+            arrays |= log_scales
+        for index in range(CODE_BINS):
+            symbols = np.concatenate([bins[index] for _, bins in quantized])
+            if symbols.size:
+                arrays[f"stream:{index}"] = symbols
+        return arrays
+
+    return quantize
+
+
+NEGLIGIBLE_NATS = 1e-5  # a token; finer steps than those that cost this much would only make the file larger
+
+
+def fill_budget(artifact_at: Callable[[float], bytes], weight_count: int, room: int, slack: float) -> bytes:
+    """The artifact that leaves at most `slack` of `room` bytes unused, or the finest useful one if that fits.
+
+    A secant search on the octave, log2(coarseness), which falls back on bisection. Each try packs for real.
+    If nothing fits it returns the smallest, and the run then scores that, reports it as over the cap, and fails.
+    """
+    # The cost of all weights is weight_count * TRELLIS_ERROR * coarseness^2 / 2. Start where that is negligible.
+    octave = math.log2(2 * NEGLIGIBLE_NATS / (TRELLIS_ERROR * weight_count)) / 2
+    best = artifact = artifact_at(2**octave)
+    if len(artifact) <= room:
+        return artifact
+    too_fine = octave
+    too_coarse = math.inf
+    bytes_an_octave = weight_count / 8  # steps twice as large save about a bit a weight
+    for _ in range(24):
+        move = (len(artifact) - room + slack / 2) / bytes_an_octave
+        if not too_fine < octave + move < too_coarse:
+            move = (too_fine + too_coarse) / 2 - octave
+        octave += move
+        previous_bytes = len(artifact)
+        artifact = artifact_at(2**octave)
+        best = min(best, artifact, key=lambda content: (len(content) > room, abs(len(content) - room)))
+        if room - slack <= len(best) <= room or octave > 0:  # by then a single weight would cost 1/8 nat
+            break
+        if len(artifact) > room:
+            too_fine = octave
+        else:
+            too_coarse = octave
+        bytes_an_octave = max((previous_bytes - len(artifact)) / (move or 1), weight_count / 32)
+    return best
+
+
+# ---- Dequantisation --------------------------------------------------------------------------------------------------
+
+
+@jit()
+def follow_trellis(bins_if_even: np.ndarray, symbols: np.ndarray, cursors: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """A matrix's codes in antidiagonal order. `cursors` and `ends` say where in `symbols` each bin stands and ends."""
+    codes = np.empty(len(bins_if_even), np.int16)
+    state = 0
+    for t in range(len(codes)):
+        parity = BRANCH_SUBSET[2 * state] & 1
+        code_bin = bins_if_even[t] + parity
+        if cursors[code_bin] == ends[code_bin]:
+            raise ValueError("a stream of codes ends early")
+        codes[t] = 2 * symbols[cursors[code_bin]] + parity
+        cursors[code_bin] += 1
+        bit = codes[t] & 3 != BRANCH_SUBSET[2 * state]  # the code's subset shows which branch was taken
+        state = (2 * state + bit) % TRELLIS_STATES
+    return codes
+
+
+class TrellisReader:
+    """Takes each matrix's codes out of the shared bins, in the order in which they were put in."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self.arrays = arrays
+        self.bins = [arrays.get(f"stream:{index}", np.zeros(0, np.int16)).ravel() for index in range(CODE_BINS)]
+        self.bounds = np.cumsum([0, *map(len, self.bins)])
+        self.cursors = self.bounds[:-1].copy()
+
+    def matrices(self) -> Iterator[tuple[str, np.ndarray]]:
+        symbols = np.concatenate(self.bins, dtype=np.int16)
+        for name in names_with(self.arrays, ":row_steps"):
+            yield name, follow_trellis(even_bins(self.arrays, name), symbols, self.cursors, self.bounds[1:])
+
+
+def names_with(arrays: Arrays, suffix: str) -> list[str]:
+    return [key.removesuffix(suffix) for key in arrays if key.endswith(suffix)]
+
+
+def dequantize(arrays: Arrays) -> dict[str, Tensor]:
+    """Integer arithmetic and single roundings only, so that every machine gets the same bits."""
+
+    def scaled(codes: str, step: str) -> np.ndarray:
+        return arrays[codes] * np.broadcast_to(arrays[step].astype(np.float32), arrays[codes].shape)
+
+    weights = {name: array.astype(np.float32) for name, array in arrays.items() if ":" not in name}
+    for name in names_with(arrays, ":codes"):
+        weights[name] = scaled(f"{name}:codes", f"{name}:step")
+        if f"{name}:left" in arrays:
+            left = scaled(f"{name}:left", f"{name}:left_step")
+            right = scaled(f"{name}:right", f"{name}:right_step")
+            for column, row in zip(left.T, right, strict=True):  # a matrix product could round differently elsewhere
+                weights[name] += np.outer(column, row)
+    for name, codes in TrellisReader(arrays).matrices():
+        row_steps = from_log_scale(arrays[f"{name}:row_steps"])
+        column_steps = from_log_scale(arrays[f"{name}:column_steps"])
+        weights[name] = np.outer(row_steps, column_steps)
+        weights[name].ravel()[antidiagonal_order(*weights[name].shape)] *= codes
+    return {name: torch.from_numpy(weight) for name, weight in weights.items()}
+
+
+# ======================================================================================================================
+# 7. Artifact
+# ======================================================================================================================
+
+ARTIFACT_MAGIC = b"GOLF"
+ARTIFACT_FORMAT = 2
+FILE_HEAD = struct.Struct("<4sI32s")  # magic, format, SHA-256 of all that follows
+
+
+def export_artifact(checkpoint: Checkpoint, metadata: ModelMetadata, room: int, cap: int) -> bytes:
+    """`room` is the bytes that the script leaves under the cap."""
+    export = make_settings(metadata.settings).export
+    if export.quantizer == "int6":
+        return pack_artifact(metadata, quantize_int6(checkpoint, export))
+    quantize = trellis_quantizer(checkpoint)
+    count = sum(weight.numel() for name, weight in checkpoint.weights.items() if is_matrix(name))
+    return fill_budget(lambda coarseness: pack_artifact(metadata, quantize(coarseness)), count, room, 0.0005 * cap)
+
+
+def entropy_model(counts: Sequence[int]) -> Any:
+    """Of one array, from its histogram. Both ends build it from the same integers, so it has the same bits."""
+    at_least_two = np.array([*counts, 0], np.float64)
+    return constriction.stream.model.Categorical(at_least_two, perfect=False)
+
+
+def pack_artifact(metadata: ModelMetadata, arrays: Arrays) -> bytes:
+    """Integers go through ANS (Duda, 2013), each array under its own histogram, or zstd. The rest goes through xz.
+
+    decode_artifact, in Part II, is the inverse, followed by `dequantize`.
+    """
+    index: dict[str, dict[str, Any]] = {name: {"shape": array.shape} for name, array in arrays.items()}
+    integers = {name: array.ravel() for name, array in arrays.items() if array.dtype != np.float16}
+    if metadata.settings.get("COMPRESSOR") == "zstd":
+        for name in integers:
+            index[name]["zstd"] = True
+        joined = np.concatenate(list(integers.values()), dtype=np.int8, casting="safe")
+        coded = zstandard.compress(joined.tobytes(), 22)
+    else:
+        coder = constriction.stream.stack.AnsCoder()
+        for name, array in reversed(integers.items()):  # ANS is a stack
+            lowest = int(array.min())
+            symbols = array.astype(np.int32) - lowest
+            counts = np.bincount(symbols).tolist()
+            index[name] |= {"lowest": lowest, "counts": counts}
+            coder.encode_reverse(symbols, entropy_model(counts))
+        coded = coder.get_compressed().astype("<u4").tobytes()
+
+    header = json.dumps({"card": vars(metadata), "arrays": index}, separators=(",", ":")).encode()
+    floats = b"".join(array.astype("<f2").tobytes() for name, array in arrays.items() if name not in integers)
+    byte_planes = floats[::2] + floats[1::2]  # apart from the noisy low bytes, the high ones compress
+    compressed = lzma.compress(header + b"\0" + byte_planes)
+    body = struct.pack("<I", len(compressed)) + compressed + coded
+    return FILE_HEAD.pack(ARTIFACT_MAGIC, ARTIFACT_FORMAT, hashlib.sha256(body).digest()) + body
+
+
+def load_model(metadata: ModelMetadata, weights: Mapping[str, Tensor], runtime: Runtime) -> GPT:
+    model = GPT(metadata.config, runtime.score_dtype, runtime.kernels)
+    model.load_state_dict(weights)
+    return model.requires_grad_(False).to(runtime.device)
+
+
+# ======================================================================================================================
+# 8. Evaluation
+# ======================================================================================================================
+# Test-time training (TTT; also known as dynamic evaluation, Krause and others, 2018). Each document gets its own LoRA
+# adapters, which start by adding nothing. By default there is one on the keys, one on the head, and two bypasses: from
+# the attention's input to its output, and from the MLP's input to its output. For each chunk of the document in turn:
+#   1. The model, with the adapters as they stand, reads the window that ends with the chunk.
+#   2. Its distributions for the chunk's targets are final, and go to the scorers.
+#   3. Only then do the adapters take one AdamW step on those targets.
+# The adapters are dropped when the document ends, and the model's own weights stay as they are. So documents do not
+# depend on each other, and ranks take them in batches of similar length. The exception, off by default, is phased TTT
+# (#1854): between phases, all weights take an epoch of SGD on the documents that have been scored.
+#
+# The scorers do carry state from one document to the next. So the batches keep only a few numbers of each
+# distribution, and rank 0 replays those through the scorers in the stream's own order. Part II plans this as a
+# Schedule. Each batch is a job, which the first free rank takes from a JobQueue. A stretch is a run of consecutive
+# documents, and is replayed once the jobs that hold them are done. Batches and ranks change a score only through
+# floating-point error.
+
+# ---- Bits per byte ---------------------------------------------------------------------------------------------------
+# The tokenizer is part of the data set: SentencePiece, after a reversible transform (CaseOps) that lowers capitals and
+# puts a marker token before them. BPB divides by the bytes of the text as it was before that transform. A sidecar file
+# beside the validation tokens gives each token's share of them, which is 0 for a marker and for BOS.
+
+
+@dataclass(frozen=True)
+class Split:
+    """Validation text. A document's targets run up to and including the next BOS."""
+
+    tokens: np.ndarray  # [N + 1], starting with a BOS
+    target_bytes: np.ndarray  # [N], of the original text: from the data set's sidecar files, or else piece_bytes
+    whole: bool = True  # or else it is a subset
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        """Each document's first position. A BOS at the very end starts none."""
+        return np.flatnonzero(self.tokens[:-1] == BOS)
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.starts, append=len(self.target_bytes))
+
+    def head(self, documents: int, targets: int) -> Split:
+        """At most so many documents and targets; 0 sets no limit."""
+        stop = len(self.target_bytes)
+        if 0 < documents < len(self.starts):
+            stop = int(self.starts[documents])
+        if targets:
+            stop = min(stop, targets)
+        whole = self.whole and stop == len(self.target_bytes)
+        return Split(self.tokens[: stop + 1], self.target_bytes[:stop], whole)
+
+
+def piece_bytes(tokenizer: sentencepiece.SentencePieceProcessor, tokens: np.ndarray) -> np.ndarray:
+    """The contest's byte count of each target, for shards without a sidecar. A piece spells a space as U+2581."""
+    ids = range(tokenizer.vocab_size())
+    pieces = [tokenizer.id_to_piece(i) for i in ids]
+    silent = np.array([tokenizer.is_control(i) or tokenizer.is_unknown(i) or tokenizer.is_unused(i) for i in ids])
+    texts = [piece.removeprefix("▁").replace("▁", " ") for piece in pieces]
+    lengths = np.array([1 if tokenizer.is_byte(i) else len(texts[i].encode()) for i in ids], np.uint16)
+    # A leading space counts, except at the start of a document, where the tokenizer has put it.
+    has_space = np.array([piece.startswith("▁") for piece in pieces])
+    counts_space = has_space[tokens[1:]] & ~silent[tokens[:-1]]
+    return (lengths * ~silent)[tokens[1:]] + counts_space
+
+
+@dataclass(frozen=True)
+class Score:
+    """The one definition of BPB."""
+
+    nats: float
+    tokens: int
+    bytes: int
+
+    @staticmethod
+    def total(nats: np.ndarray, split: Split) -> Score:
+        """Of the split's first len(nats) targets."""
+        text_bytes = int(split.target_bytes[: len(nats)].sum(dtype=np.int64))
+        return Score(float(nats.sum(dtype=np.float64)), len(nats), text_bytes)
+
+    @property
+    def loss(self) -> float:
+        return self.nats / self.tokens
+
+    @property
+    def bpb(self) -> float:
+        return self.nats / math.log(2) / self.bytes
+
+    def __str__(self) -> str:
+        return f"val_loss:{self.loss:.8f} val_bpb:{self.bpb:.8f}"
+
+
+Losses = dict[str, np.ndarray]  # by scorer, the nats of each target
+
+
+class Evaluation(NamedTuple):
+    scores: dict[str, Score]  # by scorer
+    quantized: Score  # a diagnostic, without TTT or scorers
+    seconds: float
+    steps: int  # that the model was trained for
+    losses: Losses  # on rank 0 only
+
+
+def evaluate_artifact(
+    artifact: bytes, dataset: Dataset, settings: Settings, runtime: Runtime, make_evaluator: Callable[..., Evaluator]
+) -> Evaluation:
+    clock = Clock(runtime).start()
+    metadata, _, weights = decode_artifact(artifact)
+    model = load_model(metadata, weights, runtime)
+    with clock.paused():  # to compile, on synthetic tokens
+        evaluator = make_evaluator(model, metadata.looped, settings, runtime, dataset.spellings())
+        warm_up_evaluator(evaluator)
+    graphs = graphs_compiled()
+    split = load_validation(dataset, settings.model.vocab_size).head(settings.run.val_docs, settings.run.val_tokens)
+    losses = evaluator.evaluate(split, clock)
+    scores = on_rank_zero(lambda: total_scores(losses, evaluator, split))
+    runtime.log(f"eval_seconds:{clock.stop():.2f} {runtime.costs(graphs)}")
+
+    diagnostic_clock = Clock(runtime).start()
+    quantized = scores["control"]
+    if settings.score.ttt_enabled or settings.score.eval_stride:
+        quantized = plain_score(model, metadata.looped, split, settings, runtime)
+    runtime.log(f"diagnostic quantized {quantized} time:{diagnostic_clock.stop():.1f}s")
+    return Evaluation(scores, quantized, clock.spent, metadata.steps, losses)
+
+
+def total_scores(losses: Losses, evaluator: Evaluator, split: Split) -> dict[str, Score]:
+    """Add up and log each scorer's losses."""
+    score = evaluator.score
+    log = evaluator.runtime.log
+    targets = len(split.target_bytes)
+    limits = {name: scorer.limit for name, scorer in evaluator.scorers.by_name.items()}
+    scores = {name: Score.total(losses[name][: limits.get(name)], split) for name in score.scorers}
+    for name, total in scores.items():
+        subset = f" subset_tokens:{total.tokens}" if total.tokens < targets else ""
+        log(f"scorer:{name} ttt:{score.ttt_enabled:d} {total}{subset}")
+    for scorer in evaluator.scorers.by_name.values():
+        if summary := scorer.summary(losses, split):
+            log(summary)
+    # Most entries report the score of a whole multiple of their context.
+    cut = Score.total(losses[score.headline][: targets - targets % score.eval_seq_len], split)
+    if cut.bytes:
+        log(f"cut_to_context {cut} tokens:{cut.tokens} bytes:{cut.bytes}")
+    return scores
+
+
+def plain_score(model: GPT, looped: bool, split: Split, settings: Settings, runtime: Runtime) -> Score:
+    """Without TTT, a sliding window or scorers."""
+    plain = dataclasses.replace(settings, score=settings.score.plain())
+    losses = Evaluator(model, looped, plain, runtime, []).evaluate(split)
+    return on_rank_zero(lambda: Score.total(losses["control"], split))
+
+
+# ---- Test-time training ----------------------------------------------------------------------------------------------
+
+
+def adapter_step(weights: Tensor, squares: Tensor, grad: Tensor, scheduled: Tensor) -> None:
+    """AdamW without momentum. `scheduled` holds the numbers that change from step to step, so nothing recompiles."""
+    lr, decay_factor, beta2, bias_correction = scheduled
+    squares.lerp_(grad.float().square(), 1 - beta2)
+    # weights = decay_factor * weights - lr * grad / (sqrt(squares / bias_correction) + 1e-10)
+    weights.mul_(decay_factor).addcdiv_(grad, (squares / bias_correction).sqrt_().add_(1e-10).div_(-lr))
+
+
+class Adapters:
+    """The LoRA weights of a batch of documents, and their optimizer.
+
+    Every visit has its own adapters, even of a looped layer, and so has the head. A document's are one flat row:
+    every A, then every B. A starts random and B zero.
+    """
+
+    def __init__(self, config: ModelSettings, visits: int, settings: Settings, runtime: Runtime) -> None:
+        self.score = score = settings.score
+        self.runtime = runtime
+        self.seed = settings.run.seed
+        self.visits = visits
+        choices = [
+            ("query", config.model_dim, score.ttt_q_lora),
+            ("key", config.kv_dim, score.ttt_k_lora),
+            ("value", config.kv_dim, score.ttt_v_lora),
+            ("attn_out", config.model_dim, score.ttt_o_lora),
+            ("mlp_down", config.model_dim, score.ttt_mlp_lora),
+        ]
+        # (visit, matrix, its outputs). The head counts as one more visit.
+        self.sites = [(visit, name, outputs) for visit in range(visits) for name, outputs, on in choices if on]
+        self.sites.append((visits, "embedding", config.vocab_size))
+        a_shapes = [(score.ttt_lora_rank, config.model_dim)] * len(self.sites)
+        b_shapes = [(outputs, score.ttt_lora_rank) for _, _, outputs in self.sites]
+        self.shapes = a_shapes + b_shapes
+        self.a_numel = sum(map(math.prod, a_shapes))
+        self.numel = sum(map(math.prod, self.shapes))
+        self.scale = torch.full((), score.ttt_lora_alpha / score.ttt_lora_rank, device=runtime.device)
+        self.a_bound = config.model_dim**-0.5
+        self.random_values = torch.zeros(0, device=runtime.device)
+        self.warm_a: Tensor | None = None  # set by a phase, under TTT_WARM_START_A
+
+    def initial_a(self, document: int) -> Tensor:
+        """Document i reads one seeded sequence from offset i, whatever its batch, its rank or the device."""
+        if self.warm_a is not None:
+            return self.warm_a
+        if len(self.random_values) < document + self.a_numel:
+            count = 2 * (document + self.a_numel)
+            values = np.random.default_rng(self.seed).uniform(-self.a_bound, self.a_bound, count)
+            self.random_values = self.runtime.upload(values.astype(np.float32))
+        return self.random_values[document : document + self.a_numel]
+
+    def reset(self, documents: Sequence[int]) -> None:
+        every_a = torch.stack([self.initial_a(document) for document in documents])
+        self.weights = F.pad(every_a, (0, self.numel - self.a_numel))  # [documents, numel]
+        self.squares = torch.zeros_like(self.weights)  # AdamW's second moment
+        self.steps = 0
+
+    def attach(self, documents: int, dtype: torch.dtype) -> list[LoRA]:
+        """The adapters of the first so many documents, for each visit and then for the head."""
+        self.attached = self.weights[:documents].to(dtype).detach().requires_grad_()
+        parts = self.attached.split([math.prod(shape) for shape in self.shapes], 1)
+        factors = [part.unflatten(1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+        by_visit: list[dict[str, tuple[Tensor, Tensor]]] = [{} for _ in range(self.visits + 1)]
+        for index, (visit, name, _) in enumerate(self.sites):
+            by_visit[visit][name] = (factors[index], factors[len(self.sites) + index])
+        return [LoRA(by_name, self.scale) for by_name in by_visit]
+
+    def learn(self, log_probs: Tensor, targets: Tensor, update: Callable[..., None]) -> None:
+        """One step for each of the first documents, on the mean loss of its targets [documents, chunk]."""
+        score = self.score
+        documents, chunk_size = targets.shape
+        # 1, unless chunks grow. A chunk k times as long has sqrt(k) times less noise in its mean gradient. Scaling the
+        # loss and the rate by sqrt(k) keeps the second moment level, and each token's influence the same.
+        growth = (chunk_size / score.ttt_chunk_size) ** 0.5
+        # A sum over documents, whose adapters are separate: each gets the gradient of its own loss.
+        loss = log_probs[:documents].gather(-1, targets[..., None]).sum() * (-growth / chunk_size)
+        (grad,) = torch.autograd.grad(loss, self.attached)
+
+        self.steps += 1
+        lr = score.ttt_lora_lr * growth
+        decay_factor = 1 - lr * growth * score.ttt_weight_decay  # k times the decay, for k times the tokens
+        scheduled = np.array([lr, decay_factor, score.ttt_beta2, 1 - score.ttt_beta2**self.steps], np.float32)
+        flat = (tensor[:documents].flatten().detach() for tensor in (self.weights, self.squares, grad))
+        update(*flat, self.runtime.upload(scheduled))
+
+
+class DocumentReader:
+    """The model on a batch of documents, a chunk at a time: `predict` the chunk, and then `learn` from it.
+
+    Scoring in batches and scoring token by token both go through this class.
+    """
+
+    def __init__(self, evaluator: Evaluator, documents: Sequence[int]) -> None:
+        self.evaluator = evaluator
+        self.model = evaluator.model
+        self.adapters = evaluator.adapters
+        if self.adapters:
+            self.adapters.reset(documents)
+        self.matrices = [cast(Layer, layer).matrices(self.model.dtype) for layer in self.model.layers]
+        self.past: list[Any] = []  # under TTT_RECOMPUTE: by visit, the keys and values up to the chunk
+        self.caches: list[KVCache] = []  # by visit, those of the last forward pass
+        self.loras: Sequence[LoRA | None] = [None] * (len(evaluator.visits) + 1)  # by visit, and for the head
+
+    def predict(self, ids: Tensor, scored: int, keep_keys: bool = False) -> Tensor:
+        """ln p [B, scored, V] after each of the last `scored` tokens of the windows ids [B, T]."""
+        earlier = ids.size(1) - scored
+        cached = max(0, earlier - self.evaluator.recompute)  # 0 by default
+        caches = []
+        if cached:
+            # `past` ends where the chunk begins. Contiguous, or each stride would be a new compiled graph.
+            caches = [KVCache(past[:, : len(ids), -earlier:][:, :, :cached].contiguous()) for past in self.past]
+        elif keep_keys or self.evaluator.score.ttt_uses_kv_cache:
+            caches = [KVCache(None) for _ in self.evaluator.visits]
+        if self.adapters:
+            self.loras = self.adapters.attach(len(ids), self.model.dtype)
+        return self.run_model(ids, scored, cached, caches)
+
+    def predict_next(self, ids: Tensor) -> Tensor:
+        """ln p [B, 1, V] for windows that are one token longer than in the last call, which kept its keys.
+
+        Within a chunk the adapters and the window's start stay put, so only the new token needs to be run.
+        """
+        return self.run_model(ids, 1, ids.size(1) - 1, [KVCache(cache.latest) for cache in self.caches])
+
+    def run_model(self, ids: Tensor, scored: int, cached: int, caches: list[KVCache]) -> Tensor:
+        visits = self.evaluator.visits
+        loras = self.loras
+        self.caches = caches
+        attachments = [
+            Attachments(lora=loras[visit], kv_cache=caches[visit] if caches else None, matrices=self.matrices[index])
+            for visit, index in enumerate(visits)
+        ]
+        layout = AttentionLayout(torch.arange(ids.size(1), device=ids.device)[None], cached=cached)
+        state = self.model(ids, layout, visits, attachments, self.evaluator.compiler.run_layer)
+        return self.model.logits(state[:, -scored:], loras[-1]).log_softmax(-1)
+
+    def learn(self, log_probs: Tensor, targets: Tensor) -> None:
+        """From the chunk that `predict` has just given `log_probs` for."""
+        assert self.adapters
+        self.past = [cache.latest for cache in self.caches]
+        self.adapters.learn(log_probs, targets, self.evaluator.compiler.adapter_step)
+
+
+# ---- The scoring loop ------------------------------------------------------------------------------------------------
+
+PHASE_STEP_TOKENS = 32768
+PHASE_LR = 0.001
+PHASE_MOMENTUM = 0.9
+
+# Sees the model's ln p [n, V] on its way to the scorers, with the positions [n] and which of them are no padding.
+Inspector = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Chunk(NamedTuple):
+    """Positions within a document. The model reads those from `first` to `end`, and scores from `begin` to `end`."""
+
+    first: int
+    begin: int
+    end: int
+
+
+class ScoringStep(NamedTuple):
+    """One chunk of a batch, whose documents come longest first."""
+
+    chunk: Chunk
+    live: int  # the first so many documents are run
+    learners: int  # the first so many go on past the chunk, and so learn from it
+
+
+class OpenBatch(NamedTuple):
+    reader: DocumentReader
+    starts: Tensor  # [B, 1]: where each document starts in the stream
+    ends: Tensor  # [B, 1]
+
+
+class Evaluator:
+    """Scores a split in batches, with `evaluate`, or a stream token by token, with `stepwise`.
+
+    A run leaves the last two arguments alone. They are for tools that examine it: `extra_scorers` join those of the
+    settings, and `inspector` may watch or replace what the scorers get from the model.
+    """
+
+    def __init__(
+        self,
+        model: GPT,
+        looped: bool,
+        settings: Settings,
+        runtime: Runtime,
+        spellings: Sequence[bytes],
+        extra_scorers: Mapping[str, Callable[[ScorerSetup], Scorer]] | None = None,
+        inspector: Inspector | None = None,
+    ) -> None:
+        self.score = score = settings.score
+        self.runtime = runtime
+        self.spellings = spellings
+        self.extra_scorers = extra_scorers
+        self.inspector: Inspector = inspector or (lambda log_probs, positions, real: log_probs)
+        self.visits = model.config.visits(looped)
+        self.window = score.ttt_eval_seq_len if score.ttt_enabled else score.eval_seq_len
+        self.recompute = score.ttt_recompute if score.ttt_uses_kv_cache else self.window
+        self.adapters = Adapters(model.config, len(self.visits), settings, runtime) if score.ttt_enabled else None
+        self.compiler = TTTCompiler(score.ttt_enabled and runtime.flash and runtime.compiles(repays_on_cpu=False))
+        self.memory = min(gather(runtime.memory))  # all ranks must form the same batches
+
+        prefix = score.phased_ttt_prefix_docs if score.ttt_enabled else 0
+        phases = score.phased_ttt_num_phases
+        self.phase_ends = sorted({prefix * phase // phases for phase in range(1, phases + 1)} - {0})  # in documents
+        self.model = copy.deepcopy(model) if self.phase_ends else model  # phases change the weights
+
+    def chunk_size(self, position: int) -> int:
+        """By the position alone, since where a document ends is in the future."""
+        score = self.score
+        if not score.ttt_enabled:
+            return score.eval_stride if position and score.eval_stride else self.window
+        grown = min(int(score.ttt_chunk_growth * position), score.ttt_max_chunk, self.window)
+        return max(score.ttt_chunk_size, grown - grown % 8)
+
+    def chunks(self) -> Iterator[Chunk]:
+        """The same endless sequence for every document."""
+        begin = 0
+        while True:
+            end = begin + self.chunk_size(begin)
+            yield Chunk(max(0, end - self.window), begin, end)
+            begin = end
+
+    def steps(self, lengths: np.ndarray) -> Iterator[ScoringStep]:
+        """Of a batch of documents of these lengths."""
+        longest = int(lengths[0])
+        for first, begin, end in itertools.takewhile(lambda chunk: chunk.begin < longest, self.chunks()):
+            live = int((lengths > begin).sum())
+            if self.compiler.enabled:  # its graphs take two rows or more, so a finished document rides along
+                live = min(max(live, 2), len(lengths))
+            learners = int((lengths > end).sum()) if self.adapters else 0
+            yield ScoringStep(Chunk(first, begin, min(end, longest)), live, learners)
+
+    def take_step(self, step: ScoringStep, batch: OpenBatch, observations: Observations) -> None:
+        """Score a chunk of each live document, and only then learn from it."""
+        first, begin, end = step.chunk
+        wanted = batch.starts[: step.live] + torch.arange(first, end, device=batch.starts.device)  # [live, T]
+        # Past its end a document repeats its last input. That padding is neither scored nor learnt from.
+        positions = torch.minimum(wanted, batch.ends[: step.live] - 1)
+        scored = positions[:, begin - first :]
+        real = (positions == wanted)[:, begin - first :]
+        with torch.set_grad_enabled(self.compiler.enabled or step.learners > 0):
+            log_probs = batch.reader.predict(observations.tokens[positions], end - begin)
+            final = self.inspector(log_probs.detach().flatten(0, 1), scored.flatten(), real.flatten())
+            observations.keep(final, scored.flatten(), real.flatten())
+            if step.learners:
+                batch.reader.learn(log_probs, observations.tokens[scored[: step.learners] + 1])
+
+    def open_batch(self, split: Split, documents: np.ndarray, observations: Observations) -> OpenBatch:
+        upload = self.runtime.upload
+        starts = split.starts[documents]
+        ends = starts + split.lengths[documents]
+        positions = [np.arange(start, end) for start, end in sorted(zip(starts, ends, strict=True))]
+        observations.open_batch(upload(np.concatenate(positions)))
+        return OpenBatch(DocumentReader(self, documents.tolist()), upload(starts)[:, None], upload(ends)[:, None])
+
+    def score_batch(self, split: Split, documents: np.ndarray, observations: Observations) -> None:
+        batch = self.open_batch(split, documents, observations)
+        for step in self.steps(split.lengths[documents]):
+            self.take_step(step, batch, observations)
+
+    def end_phase(self, tokens: np.ndarray, last_a: Tensor) -> None:
+        """One epoch of SGD for all weights on the tokens scored so far. `last_a` is the last document's final A."""
+        runtime = self.runtime
+        model = self.model
+        if self.adapters and self.score.ttt_warm_start_a:
+            self.adapters.warm_a = last_a
+        row_tokens = max(self.window, PHASE_STEP_TOKENS // 8)  # the same rows for any number of ranks
+        shape = RowShape(row_tokens, self.window, segments=row_tokens, padded=False)
+        weights = list(model.requires_grad_().parameters())
+        optimizer = torch.optim.SGD(weights, PHASE_LR, PHASE_MOMENTUM)
+        starts = range(0, len(tokens) - 1, PHASE_STEP_TOKENS)
+        for step, start in enumerate(starts):
+            batch = tokens[start : start + PHASE_STEP_TOKENS + 1]
+            for weight in weights:
+                weight.grad = torch.zeros_like(weight)
+            for host_row in shape.pack(batch)[runtime.rank :: runtime.world]:
+                row = shape.upload(host_row, runtime)
+                loss = model.summed_loss(model(row.ids, row.layout, self.visits), row.targets) / (len(batch) - 1)
+                loss.backward()
+            for weight in weights:
+                runtime.sum_(cast(Tensor, weight.grad))
+            nn.utils.clip_grad_norm_(weights, 1.0)
+            optimizer.param_groups[0]["lr"] = PHASE_LR * (1 + math.cos(math.pi * step / len(starts))) / 2
+            optimizer.step()
+        model.requires_grad_(False).zero_grad()
+
+    def score_jobs(
+        self, split: Split, observations: Observations, schedule: Schedule, queue: JobQueue
+    ) -> Iterator[int]:
+        """Score this rank's share of the batches, a phase at a time, and yield each one's number once it is done."""
+        for phase in schedule.phases:
+            last = phase.documents[-1]
+            last_a = torch.zeros(self.adapters.a_numel if self.adapters else 0, device=self.runtime.device)
+            for job in queue.take(phase.jobs):
+                documents = schedule.batches[job]
+                self.score_batch(split, documents, observations)
+                queue.hand_in(job, observations.close_batch())
+                if self.adapters and last in documents:
+                    last_a += self.adapters.weights[documents.tolist().index(last), : len(last_a)]
+                yield job
+            if phase is not schedule.phases[-1]:
+                self.end_phase(split.tokens[: split.starts[last + 1] + 1], self.runtime.sum_(last_a))
+
+    def make_scorers(self, capacity: int) -> Scorers:
+        return Scorers(ScorerSetup(self.score, self.spellings, capacity, self.runtime.device), self.extra_scorers)
+
+    def evaluate(self, split: Split, clock: Clock | None = None) -> Losses:
+        """Each scorer's loss at each target. The scorers run on rank 0, so the other ranks get nothing."""
+        runtime = self.runtime
+        is_rank_zero = runtime.rank == 0
+        span = Span(split.tokens[:-1], split.tokens[1:, None])
+        scorers = self.scorers = self.make_scorers(len(span.targets))
+        lookups = scorers.look_up_queries(span) if is_rank_zero else []
+        queries = [runtime.share(lookups[i]["queries"] if is_rank_zero else None) for i in range(len(scorers.by_name))]
+        tokens = runtime.upload(split.tokens.astype(np.int64))
+        observations = Observations(tokens, scorers, queries, self.model.config.vocab_size)
+        schedule = plan_schedule(self, split.lengths)
+        queue = JobQueue(runtime)
+        monitor = EvalMonitor(token_passes(self, split.lengths), schedule, runtime, clock)
+
+        lookups = scorers.look_up_rest(span, lookups) if is_rank_zero else []
+        replay = Replay(split, schedule, observations, lookups, queue)
+        for _ in self.score_jobs(split, observations, schedule, queue):
+            monitor.note_batch()
+            if is_rank_zero:
+                replay.catch_up(wait=False)
+                monitor.project(replay)
+        if is_rank_zero:
+            replay.catch_up(wait=True)
+            monitor.project(replay)
+        queue.close()
+        monitor.close(replay)
+        if fault := gather(replay.fault)[0]:
+            raise RunError(fault)
+        return replay.losses
+
+    def stepwise(self, capacity: int) -> StepwiseScorer:
+        """For a stream of at most `capacity` targets."""
+        return StepwiseScorer(self, capacity)
+
+
+class Observations:
+    """What the scorers keep of each distribution of a batch. All V numbers of every position would not fit."""
+
+    def __init__(self, tokens: Tensor, scorers: Scorers, queries: Sequence[Tensor], vocab_size: int) -> None:
+        self.tokens = tokens  # [N + 1], the stream
+        self.scorers = scorers
+        self.queries = queries  # by scorer [N, Q]: uint16 tokens, held in int16
+        sample = self.observe(tokens.new_zeros(1, vocab_size).float(), tokens.new_zeros(1))
+        self.widths = [observed.size(1) for observed in sample]
+
+    def open_batch(self, positions: Tensor) -> None:
+        """`positions` are all that the batch will score, in rising order."""
+        self.positions = positions
+        self.kept = torch.zeros(len(positions) + 1, sum(self.widths), device=positions.device)  # a row for the padding
+        self.times_scored = self.kept.new_zeros(len(positions))
+
+    def observe(self, log_probs: Tensor, positions: Tensor) -> list[Tensor]:
+        queries = [ids[positions].long() & 0xFFFF for ids in self.queries]
+        targets = self.tokens[positions + 1, None]  # the distributions are final by now
+        return self.scorers.observe(log_probs, targets, queries)
+
+    def keep(self, log_probs: Tensor, positions: Tensor, real: Tensor) -> None:
+        rows = torch.searchsorted(self.positions, positions)
+        observed = torch.cat(self.observe(log_probs, positions), 1)
+        self.kept.index_copy_(0, rows.where(real, len(self.positions)), observed)
+        self.times_scored.index_add_(0, rows, real.float())
+
+    def close_batch(self) -> Tensor:
+        """On the host, a row for each position: how often it was scored, and then what was kept."""
+        return torch.cat([self.times_scored[:, None], self.kept[:-1]], 1).cpu()
+
+
+class Replay:
+    """What rank 0 does between its own batches: run the scorers over the stream, as far as the ranks have scored it."""
+
+    def __init__(
+        self, split: Split, schedule: Schedule, observations: Observations, lookups: list[Lookups], queue: JobQueue
+    ) -> None:
+        self.split = split
+        self.batches = schedule.batches
+        self.remaining = list(schedule.stretches)
+        self.observations = observations
+        self.lookups = lookups
+        self.queue = queue
+        self.arrived: dict[int, Tensor] = {}  # by document, its rows of Observations.close_batch
+        self.losses: Losses = {}
+        self.replayed = 0  # targets
+        self.seconds = 0.0
+        self.fault = ""  # raised at the end, since the other ranks wait until their results are collected
+
+    def catch_up(self, wait: bool) -> None:
+        while self.remaining and (wait or self.queue.done(self.remaining[0].jobs)):
+            stretch = self.remaining.pop(0)
+            for job in stretch.jobs:
+                self.collect(job)
+            started = time.perf_counter()
+            self.advance(torch.cat([self.arrived.pop(document) for document in stretch.documents]))
+            self.seconds += time.perf_counter() - started
+
+    def collect(self, job: int) -> None:
+        documents = np.sort(self.batches[job])
+        lengths = self.split.lengths[documents].tolist()
+        rows = self.queue.collect(job, (sum(lengths), 1 + sum(self.observations.widths)))
+        self.arrived.update(zip(documents.tolist(), rows.split(lengths), strict=True))
+
+    def advance(self, rows: Tensor) -> None:
+        """Replay the next len(rows) positions of the stream."""
+        if not (rows[:, 0] == 1).all():
+            self.fault = "Some targets were not scored exactly once. This is a fault in train_gpt.py."
+        elif not rows.sum().isfinite():
+            self.fault = "Some scores are not finite. If TTT is on, lower TTT_LORA_LR."
+        if self.fault:
+            return
+        here = slice(self.replayed, self.replayed + len(rows))
+        span = Span(self.split.tokens[: here.stop], self.split.tokens[1:, None][here])
+        lookups = [rows_of(found, here) for found in self.lookups]
+        observed = rows.to(self.observations.tokens.device)[:, 1:].split(self.observations.widths, 1)
+        for name, losses in self.observations.scorers.replay(span, lookups, observed).items():
+            if name not in self.losses:
+                self.losses[name] = np.empty(len(self.split.target_bytes))
+            self.losses[name][here] = losses[:, 0]
+        self.replayed = here.stop
+
+
+class StepwiseScorer:
+    """The evaluation as a decoder must do it: `offer` gives whole distributions, and then `reveal` takes the token.
+
+    It never holds a token of the future, and learns that a document has ended from the next BOS. So if its losses are
+    those of Evaluator.evaluate, these are causal. `golf prove` and `golf audit` check that they are.
+    """
+
+    def __init__(self, evaluator: Evaluator, capacity: int) -> None:
+        self.evaluator = evaluator
+        self.scorers = evaluator.make_scorers(capacity)
+        self.tokens = np.full(capacity + 1, BOS, np.uint16)
+        self.position = 0
+        self.documents = 0  # opened so far
+
+    def offer(self) -> Losses:
+        """By scorer, the loss [V] that each token would cost as the next target."""
+        known = self.tokens[: self.position + 1]
+        log_probs = self.predict(known).clone()  # out of inference mode, since a scorer may learn from it
+        position = torch.full((1,), self.position, device=log_probs.device)
+        self.log_probs = self.evaluator.inspector(log_probs, position, torch.ones_like(position, dtype=torch.bool))
+        every_token = np.arange(log_probs.size(1), dtype=np.uint16)[None]
+        losses = self.scorers.score(Span(known, every_token, advance=False), self.log_probs)
+        return {name: of_each_token[0] for name, of_each_token in losses.items()}
+
+    def reveal(self, token: int) -> None:
+        self.position += 1
+        self.tokens[self.position] = token
+        target = self.tokens[None, self.position : self.position + 1]
+        self.scorers.score(Span(self.tokens[: self.position], target), self.log_probs)
+
+    def predict(self, known: np.ndarray) -> Tensor:
+        if known[-1] == BOS:
+            self.open_document(known)
+        elif self.position - self.document_start == self.chunk.end:
+            self.next_chunk(known)
+        with torch.inference_mode():
+            if self.position - self.document_start == self.chunk.begin:
+                return self.reader.predict(self.window(known), 1, keep_keys=True)[0]
+            return self.reader.predict_next(self.window(known))[0]
+
+    def window(self, known: np.ndarray) -> Tensor:
+        return self.evaluator.runtime.upload(known[None, self.document_start + self.chunk.first :].astype(np.int64))
+
+    def open_document(self, known: np.ndarray) -> None:
+        adapters = self.evaluator.adapters
+        if adapters and self.documents in self.evaluator.phase_ends:
+            self.evaluator.end_phase(known, adapters.weights[0, : adapters.a_numel].clone())
+        self.reader = DocumentReader(self.evaluator, [self.documents])
+        self.documents += 1
+        self.document_start = self.position
+        self.chunks = self.evaluator.chunks()
+        self.chunk = next(self.chunks)
+
+    def next_chunk(self, known: np.ndarray) -> None:
+        if self.evaluator.adapters:  # the finished chunk is run again, this time for its gradient
+            ids = self.window(known)
+            chunk_size = self.chunk.end - self.chunk.begin
+            self.reader.learn(self.reader.predict(ids[:, :-1], chunk_size), ids[:, -chunk_size:])
+        self.chunk = next(self.chunks)
+
+
+# ======================================================================================================================
+# 9. Scorers
+# ======================================================================================================================
+# A scorer turns the model's distribution p into another, q, with the help of the stream so far. It reports its gain
+# at a target, ln q(target) - ln p(target). The scorers stand side by side: each starts from p, none feeds another or
+# the TTT gradient, and the settings name the headline before the run starts. By default that is the mixer.
+#
+# More shapes:   n  positions in a span    A  alternative targets at each    K  candidates    C  contexts
+
+Lookups = dict[str, np.ndarray]  # what a scorer read from its tables, with a row for each position
+REPLAY_SPAN = 1 << 18  # most positions at a time
+
+
+class Span(NamedTuple):
+    """The next n positions of the stream. Evaluation gives each its true target; a proof asks one about all V."""
+
+    tokens: np.ndarray  # the stream up to the last position's input
+    targets: np.ndarray  # [n, A]
+    advance: bool = True  # targets[:, 0] are the true ones: learn from each, after scoring it
+
+    @property
+    def begin(self) -> int:
+        return len(self.tokens) - len(self.targets)
+
+    @property
+    def threads(self) -> int:
+        """For tables, one to a thread. Starting threads would only slow a short span."""
+        return 16 if len(self.targets) >= 4096 else 1
+
+    def positions_in_document(self) -> np.ndarray:
+        return distances_from_bos(self.tokens, self.begin)
+
+
+class ScorerSetup(NamedTuple):
+    score: ScoreSettings
+    spellings: Sequence[bytes]  # of each token; empty when the tokenizer is not at hand
+    capacity: int  # most positions
+    device: torch.device
+
+
+class Scorer:
+    """Three stages. In each, a position's own target may only pick an entry of what the text before it has fixed."""
+
+    asks_model = True  # `look_up` may give "queries", so the model must wait for it
+    limit: int | None = None  # it scores only the first so many targets
+
+    def __init__(self, setup: ScorerSetup) -> None:
+        self.score = setup.score
+
+    def look_up(self, span: Span) -> Lookups:
+        """In the stream's order, without the model: read tables. "queries" [n, Q] are tokens to ask the model about."""
+        return {}
+
+    def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
+        """In the scoring loop, in any order and with no state: the few numbers to keep of ln p [n, V]."""
+        return log_probs.gather(1, queries)
+
+    def replay(self, span: Span, lookups: Lookups, observed: Tensor, target_log_p: np.ndarray) -> dict[str, np.ndarray]:
+        """In the stream's order again: the gains [n, A], by the name of the score. target_log_p is [n, A]."""
+        raise NotImplementedError
+
+    def summary(self, losses: Losses, split: Split) -> str:
+        """A line for the log, if it has more to say than its score."""
+        return ""
+
+    @staticmethod
+    def reads_spellings(score: ScoreSettings) -> bool:
+        return False
+
+    @staticmethod
+    def host_bytes(score: ScoreSettings) -> tuple[float, float]:
+        """For each position of web text: the memory while `look_up` runs, and that which it holds until the end."""
+        return 0, 0
+
+
+class Scorers:
+    """All the enabled scorers of one stream."""
+
+    def __init__(self, setup: ScorerSetup, extra: Mapping[str, Callable[[ScorerSetup], Scorer]] | None = None) -> None:
+        self.by_name: dict[str, Any] = {kind.names[0]: scorer_class(kind)(setup) for kind in setup.score.scorer_kinds}
+        self.by_name |= {name: make(setup) for name, make in (extra or {}).items()}
+
+    def look_up(self, span: Span) -> list[Lookups]:
+        return self.look_up_rest(span, self.look_up_queries(span))
+
+    def look_up_queries(self, span: Span) -> list[Lookups]:
+        """The look-ups that the model must wait for."""
+        no_queries = {"queries": np.zeros((len(span.targets), 0), np.uint16)}
+        scorers = self.by_name.values()
+        return [no_queries | scorer.look_up(span) if scorer.asks_model else no_queries for scorer in scorers]
+
+    def look_up_rest(self, span: Span, lookups: Sequence[Lookups]) -> list[Lookups]:
+        pairs = zip(self.by_name.values(), lookups, strict=True)
+        return [found if scorer.asks_model else found | scorer.look_up(span) for scorer, found in pairs]
+
+    def observe(self, log_probs: Tensor, targets: Tensor, queries: Sequence[Tensor]) -> list[Tensor]:
+        """ln p(target), and then what each scorer keeps."""
+        pairs = zip(self.by_name.values(), queries, strict=True)
+        return [log_probs.gather(1, targets), *(scorer.observe(log_probs, targets, ids) for scorer, ids in pairs)]
+
+    def replay(self, span: Span, lookups: Sequence[Lookups], observed: Sequence[Tensor]) -> Losses:
+        """Each scorer's loss [n, A]."""
+        parts = []
+        for start in range(0, len(span.targets), REPLAY_SPAN):
+            rows = slice(start, start + REPLAY_SPAN)
+            part = Span(span.tokens[: span.begin + rows.stop], span.targets[rows], span.advance)
+            target_log_p = as_doubles(observed[0][rows])
+            losses = {"control": -target_log_p}
+            for scorer, found, kept in zip(self.by_name.values(), lookups, observed[1:], strict=True):
+                for name, gain in scorer.replay(part, rows_of(found, rows), kept[rows], target_log_p).items():
+                    losses[name] = -target_log_p - gain
+            parts.append(losses)
+        return {name: np.concatenate([losses.pop(name) for losses in parts]) for name in list(parts[0])}
+
+    def score(self, span: Span, log_probs: Tensor) -> Losses:
+        """All three stages, for a caller that has the whole ln p [n, V] at hand."""
+
+        def on_device(ids: np.ndarray) -> Tensor:
+            return torch.from_numpy(ids.astype(np.int64)).to(log_probs.device)
+
+        lookups = self.look_up(span)
+        queries = [on_device(found["queries"]) for found in lookups]
+        return self.replay(span, lookups, self.observe(log_probs, on_device(span.targets), queries))
+
+
+def rows_of(lookups: Lookups, rows: slice) -> Lookups:
+    return {name: values[rows] for name, values in lookups.items()}
+
+
+def as_doubles(observed: Tensor) -> np.ndarray:
+    return observed.cpu().numpy().astype(np.float64)
+
+
+def pad_rows(rows: Sequence[Any], filler: int) -> np.ndarray:
+    width = max(1, *map(len, rows))
+    return np.array([[*row] + [filler] * (width - len(row)) for row in rows], np.int32)
+
+
+@jit()
+def distances_from_bos(tokens: np.ndarray, begin: int) -> np.ndarray:
+    """For each position from `begin` on, how far it is into its document."""
+    distances = np.empty(len(tokens) - begin, np.int32)
+    start = begin
+    while start and tokens[start] != BOS:
+        start -= 1
+    for position in range(begin, len(tokens)):
+        if tokens[position] == BOS:
+            start = position
+        distances[position - begin] = position - start
+    return distances
+
+
+# ---- Count tables ----------------------------------------------------------------------------------------------------
+# A context is something that is known before the target, such as the last three tokens. A table counts which tokens
+# have followed each context. It is two hash tables that store their keys: one with an entry for each context, and
+# one for the pairs of a context and a follower other than its most frequent. Contexts are told apart by a 64-bit
+# hash. Two with the same hash would be merged whole, so the followers' counts always add up to the context's total.
+
+HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
+CONTEXT_ENTRY = np.dtype(
+    [
+        ("key", "u8"),  # 0 in an empty slot
+        ("total", "i4"),  # how often the context has occurred
+        ("top_count", "i4"),  # how often `top` has followed it
+        ("serial", "i4"),  # numbers the contexts, for the keys of their pairs
+        ("last_position", "i4"),
+        ("top", "u2"),  # the most frequent follower: the first to reach that count
+        ("latest", "u2"),  # the latest follower
+        ("run", "u2"),  # how many times in a row `latest` has followed
+        ("distinct", "u2"),  # different followers
+    ]
+)
+PAIR_ENTRY = np.dtype([("key", "u8"), ("count", "i4")])
+
+
+@jit()
+def extend_key(key: np.uint64, value: int) -> np.uint64:
+    """A context's key, from that of the context one item shorter. Key 0 stands for no context."""
+    mixed = (np.uint64(key) ^ np.uint64(value + 1)) * HASH_MULTIPLIER
+    return (mixed ^ (mixed >> np.uint64(29))) * HASH_MULTIPLIER
+
+
+@jit()
+def ngram_keys(tokens: np.ndarray, begin: int, length: int) -> np.ndarray:
+    """For each position from `begin` on, the key of the `length` tokens that end there."""
+    keys = np.zeros(len(tokens) - begin, np.uint64)
+    for start in range(max(begin, length - 1), len(tokens), 4096):  # as many as stay in the CPU's cache
+        part = keys[start - begin : start - begin + 4096]
+        for back in range(length):
+            earlier = tokens[start - back :]
+            for i in range(len(part)):
+                part[i] = extend_key(part[i], earlier[i])
+    return keys
+
+
+@jit()
+def first_slot(slots: int, key: np.uint64) -> Any:
+    return np.int64(((key >> np.uint64(32)) * np.uint64(slots)) >> np.uint64(32))
+
+
+@jit()
+def find_slot(table: np.ndarray, key: np.uint64) -> int:
+    """Where the key is, or the empty slot where it belongs."""
+    slot = first_slot(len(table), key)
+    while table[slot]["key"] and table[slot]["key"] != key:
+        slot = slot + 1 if slot + 1 < len(table) else 0
+    return slot
+
+
+@jit()
+def walk_counts(
+    contexts: np.ndarray,
+    pairs: np.ndarray,
+    entries: np.ndarray,
+    keys: np.ndarray,
+    targets: np.ndarray,
+    begin: int,
+    advance: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    """CountTable.walk. At each position in turn it reads first, and then counts the target."""
+    before = np.zeros(len(keys), CONTEXT_ENTRY)
+    counts = np.zeros(targets.shape, np.int32)
+    for i in range(len(keys)):
+        if i % 32 == 0:  # a prefetch: touched together, the next entries come from memory side by side
+            for ahead in range(i, min(i + 32, len(keys))):
+                before[ahead]["key"] = contexts[first_slot(len(contexts), keys[ahead])]["key"]
+        if not keys[i]:
+            continue
+
+        # Read.
+        entry = contexts[find_slot(contexts, keys[i])]
+        before[i] = entry  # a copy
+        pair_stem = np.uint64(entry["serial"]) << np.uint64(17)  # with a token, a key that no other pair has
+        for a in range(targets.shape[1]):
+            if targets[i, a] == entry["top"]:
+                counts[i, a] = entry["top_count"]
+            elif entry["distinct"] > 1:  # most contexts have one follower, and never touch the pairs
+                counts[i, a] = pairs[find_slot(pairs, extend_key(pair_stem, targets[i, a]))]["count"]
+        if not advance or targets[i, 0] < 0:
+            continue
+
+        # Count.
+        token = targets[i, 0]
+        count = counts[i, 0] + 1
+        if not entry["key"]:
+            entries[0] += 1
+            entry["key"] = keys[i]
+            entry["serial"] = entries[0]
+        entry["total"] += 1
+        entry["last_position"] = begin + i
+        entry["run"] = min(entry["run"] + 1, 65535) if token == entry["latest"] else 1
+        entry["latest"] = token
+        entry["distinct"] = min(entry["distinct"] + (count == 1), 65535)
+        if count > entry["top_count"]:  # it changes places with the top follower, which goes among the pairs
+            entry["top"], token = token, entry["top"]
+            entry["top_count"], count = count, entry["top_count"]
+        if count and token != entry["top"]:
+            pair = pairs[find_slot(pairs, extend_key(pair_stem, token))]
+            entries[1] += not pair["key"]
+            pair["key"] = extend_key(pair_stem, token)
+            pair["count"] = count
+    return before, counts
+
+
+@jit()
+def rehash(old: np.ndarray, new: np.ndarray) -> None:
+    for slot in range(len(old)):
+        if old[slot]["key"]:
+            new[find_slot(new, old[slot]["key"])] = old[slot]
+
+
+class CountTable:
+    MOST_LOAD = 0.75  # entries a slot
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity  # most positions; each adds at most one entry
+        self.tables = [np.zeros(0, CONTEXT_ENTRY), np.zeros(0, PAIR_ENTRY)]
+        self.entries = np.zeros(2, np.int64)  # in each of the two
+
+    def make_room(self, positions: int) -> None:
+        """Tables double as they fill, since short contexts need a small part of what the longest do."""
+        for index, table in enumerate(self.tables):
+            needed = min(self.entries[index] + positions, self.capacity) / self.MOST_LOAD + 2
+            if len(table) < needed:
+                slots = self.capacity / self.MOST_LOAD + 2
+                while slots / 2 >= needed:
+                    slots /= 2
+                self.tables[index] = returnable_zeros(math.ceil(slots), table.dtype)
+                rehash(table, self.tables[index])
+
+    def walk(self, keys: np.ndarray, span: Span) -> tuple[np.ndarray, np.ndarray]:
+        """As things stood before each position: its context's entry [n], and how often each target [n, A] had followed.
+
+        If the span advances, targets[:, 0] are counted, except where they are negative.
+        """
+        self.make_room(len(keys))
+        found = walk_counts(*self.tables, self.entries, keys, span.targets, span.begin, span.advance)
+        if span.advance and len(span.tokens) == self.capacity:
+            del self.tables  # gigabytes, at full size
+        return found
+
+
+# ---- Hedge -----------------------------------------------------------------------------------------------------------
+
+
+@jit()
+def walk_hedge(
+    gains: np.ndarray, ticks: np.ndarray, buckets: np.ndarray, state: np.ndarray, rule: tuple, advance: bool
+) -> np.ndarray:
+    """Hedge.mix. A position's gains join the weights only after it has been mixed."""
+    period, rate, most_lag = rule
+    positions, alternatives, experts = gains.shape
+    mixed = np.zeros((positions, alternatives))
+    weights = np.empty(experts)
+    for i in range(positions):
+        if ticks[i] == 0:
+            state[:] = 0
+        log_weights = state[buckets[i], 0]
+        pending = state[buckets[i], 1]  # the gains since the last update
+        if ticks[i] % period == 0:
+            for k in range(experts):
+                log_weights[k] += rate * pending[k]
+                pending[k] = 0.0
+            best = log_weights.max()
+            for k in range(experts):
+                log_weights[k] = max(log_weights[k] - best, -most_lag)
+        if gains[i].any():  # a shortcut: otherwise every expert agrees with the model, and the gain is 0
+            np.exp(log_weights, weights)
+            for a in range(alternatives):
+                total = 0.0
+                for k in range(experts):
+                    total += weights[k] * math.exp(gains[i, a, k])
+                mixed[i, a] = math.log(total / weights.sum())
+            if advance:
+                pending += gains[i, 0]
+    return mixed
+
+
+class Hedge:
+    """Mixes experts' distributions with weights that follow their past gains (Freund and Schapire, 1997).
+
+    q = sum of w[k] q[k], over the sum of w. Every `period` positions each ln w[k] grows by `rate` times the expert's
+    gain, and stays within `most_lag` of the best. The defaults are Bayes' rule, which over a whole stream loses at
+    most about ln(experts) nats to the best expert.
+    """
+
+    # For a scorer that learns how much of a fixed weight to use: each multiple is an expert.
+    WEIGHT_MULTIPLES = np.append(0, 0.5 ** np.arange(7.0))
+
+    def __init__(
+        self, experts: int, period: int = 1, rate: float = 1.0, most_lag: float = 30.0, buckets: int = 1
+    ) -> None:
+        self.rule = (period, float(rate), float(most_lag))
+        self.state = np.zeros((buckets, 2, experts))
+
+    def mix(self, gains: np.ndarray, span: Span, per_document: bool = False, buckets: Any = 0) -> np.ndarray:
+        """The gains [n, A] from the experts' [n, A, experts]. Each position uses the weights of its bucket."""
+        ticks = span.positions_in_document() if per_document else np.arange(span.begin, len(span.tokens))
+        ticks = ticks.astype(np.int64)  # the weights start afresh where this is 0
+        return walk_hedge(gains, ticks, np.zeros_like(ticks) + buckets, self.state, self.rule, span.advance)
+
+    def against_model(self, gains: np.ndarray, span: Span) -> np.ndarray:
+        """Mix one expert [n, A] with the model itself."""
+        return self.mix(np.stack([np.zeros_like(gains), gains], -1), span)
+
+
+# ---- The tilt --------------------------------------------------------------------------------------------------------
+
+
+@jit()
+def word_keys(tokens: np.ndarray, begin: int, words: int, letters: np.ndarray, starts_word: np.ndarray) -> np.ndarray:
+    """Keys of the last `words` finished words, lowered and without edge punctuation, and the open word's tokens.
+
+    `letters` [V, longest] holds each token's code points, negative for punctuation and 0 at the end.
+    """
+    keys = np.zeros(len(tokens) - begin, np.uint64)
+    finished = np.zeros(words + 1, np.uint64)  # keys of words, oldest first, and a spare place
+    empty = np.uint64(0)
+    open_tokens = empty  # three keys of the open word: its tokens,
+    open_letters = empty  # its characters from the first letter on,
+    open_stripped = empty  # and those up to its last letter so far
+    document_start = begin - distances_from_bos(tokens[: begin + 1], begin)[0]
+    for position in range(document_start, len(tokens)):
+        token = tokens[position]
+        if token == BOS or starts_word[token]:
+            if open_stripped:
+                finished[words] = open_stripped
+                for word in range(words):
+                    finished[word] = finished[word + 1]
+            open_tokens = open_letters = open_stripped = empty
+        if token == BOS:
+            finished[:] = 0
+            continue
+        open_tokens = extend_key(open_tokens, token)
+        for letter in letters[token]:
+            if letter > 0 or (letter and open_letters):
+                open_letters = extend_key(open_letters, letter)
+                if letter > 0:
+                    open_stripped = open_letters
+        key = open_tokens
+        for word in range(words):
+            key = extend_key(key ^ finished[word], 0)
+        if position >= begin:
+            keys[position - begin] = key
+    return keys
+
+
+def word_tables(spellings: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    """The last two arguments of word_keys."""
+    letters = []
+    for spelling in spellings:
+        text = spelling.decode(errors="surrogateescape").lower()  # a lone byte becomes a surrogate, and is a letter
+        text = re.sub("[\ue001-\ue004]", "", text)  # the tokenizer's case markers
+        letters.append([ord(c) if c.isalnum() or c >= "\ud800" else ~ord(c) for c in text])
+    return pad_rows(letters, 0), np.array([spelling.startswith(b" ") for spelling in spellings])
+
+
+class Hints(NamedTuple):
+    """What one source offers, at those positions of a span where it is sure enough."""
+
+    rows: np.ndarray
+    tokens: np.ndarray
+    expected_gains: np.ndarray
+    boost: float
+
+
+class HintSource(NamedTuple):
+    table: CountTable
+    keys: Callable[[np.ndarray, int], np.ndarray]  # of the contexts, from the stream and the first position
+    threshold: float  # least share of the top follower
+    boost: float
+
+    def hints(self, span: Span) -> Hints:
+        entries, _ = self.table.walk(self.keys(span.tokens, span.begin), span)
+        rows = np.flatnonzero(entries["total"])
+        shares = entries["top_count"][rows] / entries["total"][rows]
+        sure = shares >= self.threshold
+        rows = rows[sure]
+        shares = shares[sure]
+        expected_gains = shares * self.boost - np.log1p(shares * math.expm1(self.boost))
+        return Hints(rows, entries["top"][rows], expected_gains, self.boost)
+
+
+class Tilt(Scorer):
+    """#2050's scorer. A context's usual follower h is a hint, and its logit gets a boost b:
+
+        q(a) = p(a) exp(b [a = h]) / Z,   with Z = 1 + p(h) (exp(b) - 1).
+
+    That is the score "tilt". The score "hedge" mixes five tilts with other multiples of b, anew in each document.
+    """
+
+    BOOST_FACTORS = np.array([0.5, 0.75, 1.0, 1.25, 1.5])
+    HEDGE_RATE = 0.35
+
+    def __init__(self, setup: ScorerSetup) -> None:
+        self.score = score = setup.score
+        self.hedge = Hedge(len(self.BOOST_FACTORS), score.ttt_chunk_size, self.HEDGE_RATE, most_lag=math.inf)
+        tables = word_tables(setup.spellings) if self.reads_spellings(score) else ()
+
+        def last_tokens(tokens: np.ndarray, begin: int) -> np.ndarray:
+            return ngram_keys(tokens, begin, score.token_order - 1)
+
+        def open_word(tokens: np.ndarray, begin: int) -> np.ndarray:
+            return word_keys(tokens, begin, 0, *tables)
+
+        def last_words(tokens: np.ndarray, begin: int) -> np.ndarray:
+            return word_keys(tokens, begin, score.word_order - 2, *tables)
+
+        sources = [
+            HintSource(CountTable(setup.capacity), last_tokens, score.token_threshold, score.token_boost),
+            HintSource(CountTable(setup.capacity), open_word, score.within_tau, score.within_boost),
+            HintSource(CountTable(setup.capacity), last_words, score.word_tau, score.word_boost),
+        ]
+        self.sources = [source for source in sources if source.boost]
+
+    @staticmethod
+    def reads_spellings(score: ScoreSettings) -> bool:
+        return bool(score.within_boost or score.word_boost)
+
+    @staticmethod
+    def host_bytes(score: ScoreSettings) -> tuple[float, float]:
+        return 115 * sum(boost > 0 for boost in (score.token_boost, score.within_boost, score.word_boost)), 10
+
+    def look_up(self, span: Span) -> Lookups:
+        """Every source is asked at every position, and the one that expects the largest gain gives the hint."""
+        offers = list(in_threads(lambda source: source.hints(span), self.sources, span.threads))
+        count = len(span.targets)
+        hints = np.zeros(count, np.uint16)
+        boosts = np.zeros(count)  # 0 where there is no hint
+        best_gains = np.full(count, -np.inf)
+        for offer in offers:
+            better = offer.expected_gains > best_gains[offer.rows]
+            rows = offer.rows[better]
+            hints[rows] = offer.tokens[better]
+            boosts[rows] = offer.boost
+            best_gains[rows] = offer.expected_gains[better]
+        backers = np.zeros(count, np.int8)
+        for offer in offers:
+            backers[offer.rows] += offer.tokens == hints[offer.rows]
+        return {"queries": hints[:, None], "boosts": boosts + self.score.agree_add_boost * (backers > 1)}
+
+    def replay(self, span: Span, lookups: Lookups, observed: Tensor, target_log_p: np.ndarray) -> dict[str, np.ndarray]:
+        rows = np.flatnonzero(lookups["boosts"])
+        boosts = lookups["boosts"][rows, None, None] * self.BOOST_FACTORS
+        hint_p = np.exp(as_doubles(observed)[rows, None])
+        log_normalizer = np.log1p(hint_p * np.expm1(boosts))
+        is_hint = span.targets[rows] == lookups["queries"][rows]
+        gains = np.zeros((*target_log_p.shape, len(self.BOOST_FACTORS)))
+        gains[rows] = is_hint[..., None] * boosts - log_normalizer
+        return {"tilt": gains[..., 2], "hedge": self.hedge.mix(gains, span, per_document=True)}
+
+
+# ---- The mixer -------------------------------------------------------------------------------------------------------
+# Context mixing, as in Mahoney's PAQ compressors: many count tables, and a small network that learns while scoring
+# how far to trust each. It starts from nothing, and has no weights in the artifact.
+#
+# The model's K = 8 likeliest tokens are the candidates, and all other tokens are the rest. q is a mixture of
+# K + 1 + C components. Each is a distribution, and their weights w are a softmax, so q sums to 1:
+#     component                     its distribution                      its logit, before the network's shift
+#     candidate k                   that one token                        ln p(candidate k)
+#     the model, on the rest        p(a) / p(rest)                        ln p(rest)
+#     context c, on the rest        count[c](a) / count[c](rest)          ln(count[c](rest) / (total[c] + 1/2)) - 5
+# So q(a) = w[k] for candidate k, and any other token gets
+#     q(a) = w[rest] p(a) / p(rest) + sum over c of w[c] count[c](a) / count[c](rest).
+# Counts thus act in two ways: as inputs from which the network reweighs the candidates, and directly, to raise a token
+# that the model did not expect. A context whose rest has no counts has the logit -inf, and drops out.
+#
+# A position's own target never reaches the network or the counts that it is scored with; earlier targets do. Spans of
+# positions are worked on together, so that delay is kept by two loops, which read at each position before they write:
+# walk_counts and trailing_means. The network takes an Adam step after each batch of positions has been scored.
+# Last, Hedge mixes p, q and a blend of the two, so a bad network loses at most ln 3 nats to p over the whole stream.
+
+
+class MixerContext(NamedTuple):
+    # "tokens": the context is the last `length` tokens.
+    # "guess": it is the model's likeliest next token.
+    # "surprises": it is empty, and only targets that cost over SURPRISE_NATS are counted: a document's rare words.
+    kind: str
+    length: int  # 0 is the empty context, which counts single tokens
+    table: CountTable | None = None  # of the whole stream. None: only the open document counts
+
+
+class MixerInputs(NamedTuple):
+    """What the mixer knows of n positions before their targets."""
+
+    last_token: Tensor  # [n]
+    position_in_document: Tensor  # [n]
+    # From the model:
+    candidates: Tensor  # [n, K], likeliest first
+    candidate_log_p: Tensor  # [n, K]
+    rest_log_p: Tensor  # [n, 1]
+    entropy: Tensor  # [n, 1]
+    # From the tables, as in CONTEXT_ENTRY:
+    total: Tensor  # [n, C]
+    distinct: Tensor  # [n, C]
+    top_count: Tensor  # [n, C]
+    run: Tensor  # [n, C]
+    age: Tensor  # [n, C], positions since the context last occurred
+    candidate_counts: Tensor  # [n, K, C]
+    # From earlier targets:
+    recent: Tensor  # [n, rates, 2 + C]: see Mixer.recent_outcomes
+
+    def rest_counts(self) -> Tensor:
+        """[n, C]: how often a token of the rest has followed each context."""
+        return self.total - self.candidate_counts.sum(1, dtype=torch.int32)
+
+    def count_excess(self) -> Tensor:
+        """[n, K, C]: the log ratio of each candidate's count to the count that the model would expect."""
+        expected = self.candidate_log_p[..., None].exp() * self.total[:, None]
+        return self.candidate_counts.log1p() - expected.log1p()
+
+    def position_features(self) -> Tensor:
+        """[n, 8 C + 4 + recent]. Here and below, the constants only bring each feature to a size near 1."""
+        total = self.total.float()
+        rest_counts = self.rest_counts().float()
+        has_occurred = total.sign()
+        features = [
+            has_occurred,
+            0.3 * total.log1p(),
+            0.5 * self.run.float().log1p(),
+            has_occurred * (1.5 - self.age.float().log1p() / 10),
+            rest_counts / (total + 0.5),
+            self.distinct.float() / (total + 0.5),
+            self.top_count.float() / (total + 0.5),
+            rest_counts.log1p() - (self.rest_log_p.exp() * total).log1p(),  # the rest's count excess
+            self.recent.flatten(1),
+            self.entropy / 2,
+            self.rest_log_p / 2,
+            self.candidate_log_p[:, :1].clamp_min(-20),
+            self.position_in_document[:, None].log1p() / 2,
+        ]
+        return torch.cat(features, 1)
+
+    def candidate_features(self) -> Tensor:
+        """[n, K, 2 C + 2]"""
+        log_p = self.candidate_log_p[..., None].clamp_min(-20)
+        return torch.cat([0.4 * self.candidate_counts.log1p(), self.count_excess(), log_p / 2, 2 * log_p.exp()], 2)
+
+
+class MixerNetwork(nn.Module):
+    """Gives a shift for the logit of each component. Where its batches end depends on the position alone."""
+
+    POSITION_WIDTH = 64
+    CANDIDATE_WIDTH = 32
+    TOKEN_ROWS = 8192  # of the embeddings; a larger vocabulary shares them
+    LR = 0.012
+    BETAS = (0.5, 0.999)
+    # A batch is 1 / GROWTH of the positions before it, within these bounds.
+    FIRST_BATCH = 256
+    LAST_BATCH = 32768
+    GROWTH = 384
+
+    def __init__(self, contexts: int, recent_features: int, device: torch.device) -> None:
+        super().__init__()
+        position_features = 8 * contexts + 4 + recent_features
+        candidate_features = 2 * contexts + 2
+        self.position_in = nn.Linear(position_features, self.POSITION_WIDTH)
+        self.candidate_in = nn.Linear(candidate_features, self.CANDIDATE_WIDTH)
+        self.position_to_candidate = nn.Linear(self.POSITION_WIDTH, self.CANDIDATE_WIDTH)
+        self.pool = nn.Linear(self.POSITION_WIDTH + self.CANDIDATE_WIDTH, self.POSITION_WIDTH)
+        self.candidate_out = nn.Linear(self.CANDIDATE_WIDTH, 1)
+        self.position_out = nn.Linear(self.POSITION_WIDTH, 1 + contexts)
+        self.last_token_embedding = nn.Embedding(self.TOKEN_ROWS, self.POSITION_WIDTH)
+        self.guess_embedding = nn.Embedding(self.TOKEN_ROWS, self.POSITION_WIDTH)
+        self.candidate_embedding = nn.Embedding(self.TOKEN_ROWS, self.CANDIDATE_WIDTH)
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+        generator = torch.Generator().manual_seed(0)
+        for hidden_layer in (self.position_in, self.candidate_in, self.position_to_candidate, self.pool):
+            nn.init.normal_(hidden_layer.weight, std=hidden_layer.in_features**-0.5, generator=generator)
+        self.optimizer = torch.optim.Adam(self.to(device).parameters(), betas=self.BETAS, fused=True)
+
+        # Features are centred on their means over earlier batches. The open batch's sums wait until it ends.
+        self.position_mean = torch.zeros(position_features, device=device)
+        self.position_sum = torch.zeros(position_features, device=device)
+        self.candidate_mean = torch.zeros(candidate_features, device=device)
+        self.candidate_sum = torch.zeros(candidate_features, device=device)
+        self.steps = 0
+        self.positions_seen = 0
+        self.batch_size = self.FIRST_BATCH
+        self.left_in_batch = self.FIRST_BATCH
+
+    def forward(self, inputs: MixerInputs) -> Tensor:
+        """[n, K + 1 + C]. Positions do not see each other."""
+        position_features = inputs.position_features()
+        candidate_features = inputs.candidate_features()
+        if torch.is_grad_enabled():  # these positions will be learnt from; only later batches use the sums
+            self.position_sum += position_features.sum(0)
+            self.candidate_sum += candidate_features.sum(0).mean(0)
+        candidates = inputs.candidates % self.TOKEN_ROWS
+
+        # A state for the position, then one for each candidate, and then the position's again in their light.
+        position = F.silu(
+            self.position_in(position_features - self.position_mean)
+            + self.last_token_embedding(inputs.last_token % self.TOKEN_ROWS)
+            + self.guess_embedding(candidates[:, 0])
+        )
+        candidate = F.silu(
+            self.candidate_in(candidate_features - self.candidate_mean)
+            + self.candidate_embedding(candidates)
+            + self.position_to_candidate(position)[:, None]
+        )
+        position = position + F.silu(self.pool(torch.cat([position, candidate.mean(1)], 1)))
+        shifts = torch.cat([self.candidate_out(candidate)[..., 0], 2 * self.position_out(position)], 1)
+        return shifts.nan_to_num().clamp(-30, 30)  # whatever the weights have become, q is a distribution
+
+    def learn(self, gains: Tensor) -> None:
+        """Add the gradient of some scored positions, at most `left_in_batch`, and step if they end the batch."""
+        (-gains.sum() / self.batch_size).backward()
+        self.positions_seen += len(gains)
+        self.left_in_batch -= len(gains)
+        if self.left_in_batch:
+            return
+        self.optimizer.param_groups[0]["lr"] = self.LR * (1 + self.steps / 20) ** -0.5
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.steps += 1
+        for mean, total in ((self.position_mean, self.position_sum), (self.candidate_mean, self.candidate_sum)):
+            mean.lerp_(total / self.batch_size, max(0.02, 1 / self.steps))
+            total.zero_()
+        self.batch_size = min(max(self.FIRST_BATCH, self.positions_seen // self.GROWTH), self.LAST_BATCH)
+        self.left_in_batch = self.batch_size
+
+
+@jit()
+def trailing_means(values: np.ndarray, means: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    """[n, rates, columns]: moving averages of the rows before each row, without it. `means` moves on in place."""
+    before = np.empty((len(values), *means.shape), np.float32)
+    for i in range(len(values)):
+        for rate in range(len(rates)):
+            for column in range(values.shape[1]):
+                before[i, rate, column] = means[rate, column]
+                means[rate, column] += rates[rate] * (values[i, column] - means[rate, column])
+    return before
+
+
+class Mixer(Scorer):
+    CANDIDATES = 8
+    DOCUMENT_CONTEXTS = (("tokens", 0), ("tokens", 1), ("tokens", 2), ("tokens", 4), ("guess", 1), ("surprises", 0))
+    STREAM_CONTEXTS = (*(("tokens", length) for length in (0, 1, 2, 3, 5, 12)), ("guess", 1))
+    STATISTICS = ("total", "distinct", "top_count", "run", "age")  # of a context
+    SURPRISE_NATS = 8.0
+    CONTEXT_LOGIT = -5.0  # counts start with little weight
+    RECENT_RATES = np.array([1, 0.1, 0.01])
+    BLENDS = np.array([0, 0.3, 1])  # Hedge's experts are (1 - blend) p + blend q
+    # NGRAM_SCOPE=document carries nothing between documents, so it has no network. These fixed numbers give its shifts.
+    FIXED_EXCESS_WEIGHTS = (0, 0.12, 0.28, 0.63, 0.05, -0.09)  # a candidate's shift is their product with count_excess
+    FIXED_CONTEXT_SHIFTS = (-2.1, 0.5, 1, 2.6, 0.1, -0.5)
+
+    def __init__(self, setup: ScorerSetup) -> None:
+        whole_stream = setup.score.ngram_scope == "stream"
+        self.contexts = [MixerContext(*context) for context in self.DOCUMENT_CONTEXTS]
+        if whole_stream:
+            self.contexts += [MixerContext(*context, CountTable(setup.capacity)) for context in self.STREAM_CONTEXTS]
+        self.guesses = np.zeros(setup.capacity, np.uint16)  # by position, the model's likeliest token
+        self.surprises = np.zeros(setup.capacity, np.int32)  # by position: a surprising target, or else -1
+        self.recent = np.zeros((len(self.RECENT_RATES), 2 + len(self.contexts)))
+        self.network = MixerNetwork(len(self.contexts), self.recent.size, setup.device) if whole_stream else None
+        self.hedge = Hedge(len(self.BLENDS))
+
+    @staticmethod
+    def host_bytes(score: ScoreSettings) -> tuple[float, float]:
+        return 0, 230 if score.ngram_scope == "stream" else 50
+
+    def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
+        """[n, 2 K + 2]: the candidates, their ln p, that of the rest, and the entropy."""
+        candidate_log_p, candidates = log_probs.topk(self.CANDIDATES)
+        probs = log_probs.exp()
+        entropy = -(probs * log_probs).sum(1, keepdim=True)
+        rest_p = probs.scatter_(1, candidates, 0).sum(1, keepdim=True).clamp_min(1e-37)  # 1 - sum would cancel
+        return torch.cat([candidates, candidate_log_p, rest_p.log(), entropy], 1)
+
+    def replay(self, span: Span, lookups: Lookups, observed: Tensor, target_log_p: np.ndarray) -> dict[str, np.ndarray]:
+        network = self.network
+        inputs, target_counts = self.read_tables(span, observed, target_log_p)
+        targets = target_counts.new_tensor(span.targets.astype(np.int32))
+        log_p = inputs.entropy.new_tensor(target_log_p)
+
+        pieces = []
+        start = 0
+        while start < len(targets):
+            # A piece ends where the network's batch does, however the stream was cut into spans.
+            rows = slice(start, start + (network.left_in_batch if network else len(targets)))
+            with torch.set_grad_enabled(span.advance):
+                piece = MixerInputs(*(field[rows] for field in inputs))
+                weights = self.component_weights(piece)
+                gains = self.pick_targets(weights, piece, targets[rows], target_counts[rows], log_p[rows])
+                has_learnt = not network or network.steps > 0  # until then the mixer is the model
+                pieces.append(gains.detach() * has_learnt)
+                if network and span.advance:
+                    network.learn(gains)
+            start = rows.stop
+
+        # The gain of (1 - blend) p + blend q is ln(1 + blend (q / p - 1)). The clip keeps it finite, and adds at most
+        # exp(-30) to the sum of q.
+        ratios_less_1 = np.expm1(as_doubles(torch.cat(pieces)).clip(-30))
+        blended = np.log1p(ratios_less_1[..., None] * self.BLENDS)
+        return {"mixer": self.hedge.mix(blended, span, per_document=not network)}
+
+    def component_weights(self, inputs: MixerInputs) -> Tensor:
+        """w [n, K + 1 + C]. With the counts, they fix q, and no target is among their inputs."""
+        if self.network:
+            shifts = self.network(inputs)
+        else:
+            candidate_shifts = inputs.count_excess() @ inputs.entropy.new_tensor(self.FIXED_EXCESS_WEIGHTS)
+            other_shifts = inputs.entropy.new_tensor([0, *self.FIXED_CONTEXT_SHIFTS])
+            shifts = torch.cat([candidate_shifts, other_shifts.expand(len(candidate_shifts), -1)], 1)
+        context_logits = self.CONTEXT_LOGIT + (inputs.rest_counts() / (inputs.total + 0.5)).log()
+        logits = torch.cat([inputs.candidate_log_p, inputs.rest_log_p, context_logits], 1)
+        return (logits + shifts).double().softmax(1)
+
+    def pick_targets(
+        self, weights: Tensor, inputs: MixerInputs, targets: Tensor, target_counts: Tensor, target_log_p: Tensor
+    ) -> Tensor:
+        """The gains, ln q - ln p, of the targets [n, A]. Their counts are [n, A, C]."""
+        by_component = weights[:, None].split([self.CANDIDATES, 1, len(self.contexts)], 2)
+        candidate_weights, model_weight, context_weights = by_component
+        is_candidate = targets[..., None] == inputs.candidates[:, None]  # [n, A, K]
+        from_model = model_weight[..., 0] * (target_log_p.double() - inputs.rest_log_p).exp()
+        from_counts = (context_weights / inputs.rest_counts().clamp_min(1)[:, None] * target_counts).sum(2)
+        as_candidate = (candidate_weights * is_candidate).sum(2)
+        q = torch.where(is_candidate.any(2), as_candidate, from_model + from_counts)
+        return q.log() - target_log_p
+
+    def read_tables(self, span: Span, observed: Tensor, target_log_p: np.ndarray) -> tuple[MixerInputs, Tensor]:
+        """The inputs, and apart from them the targets' counts [n, A, C].
+
+        This is not done in `look_up`, since the tables are asked about the candidates, which come from the model.
+        """
+        here = slice(span.begin, len(span.tokens))
+        candidate_ids, candidate_log_p, rest_log_p, entropy = observed.split([self.CANDIDATES] * 2 + [1, 1], 1)
+        candidates = candidate_ids.int().cpu().numpy()
+        self.guesses[here] = candidates[:, 0]
+        true_targets = span.targets[:, 0].astype(np.int32)
+        self.surprises[here] = np.where(target_log_p[:, 0] < -self.SURPRISE_NATS, true_targets, -1)
+        asked = np.concatenate([span.targets, candidates], 1, dtype=np.int32)  # [n, A + K]
+        answers = list(in_threads(lambda context: self.consult(context, span, asked), self.contexts, span.threads))
+        # An answer's columns:  STATISTICS | counts of the A targets | counts of the K candidates
+        counts_start = len(self.STATISTICS)
+        hits = [answer[:, counts_start] > 0 for answer in answers]  # had the target followed the context before?
+        recent = self.recent_outcomes(target_log_p[:, 0], as_doubles(entropy)[:, 0], hits, span.advance)
+
+        def upload(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(array).to(observed.device)
+
+        by_context = torch.stack([upload(answer) for answer in answers], 2)  # [n, statistics + A + K, C]
+        inputs = MixerInputs(
+            last_token=upload(span.tokens[here].astype(np.int32)),
+            position_in_document=upload(span.positions_in_document()),
+            candidates=upload(candidates),
+            candidate_log_p=candidate_log_p.float(),
+            rest_log_p=rest_log_p.float(),
+            entropy=entropy.float(),
+            **{name: by_context[:, column] for column, name in enumerate(self.STATISTICS)},
+            candidate_counts=by_context[:, -self.CANDIDATES :],
+            recent=upload(recent),
+        )
+        return inputs, by_context[:, counts_start : -self.CANDIDATES]
+
+    def recent_outcomes(
+        self, target_log_p: np.ndarray, entropy: np.ndarray, hits: Sequence[np.ndarray], advance: bool
+    ) -> np.ndarray:
+        """How things went at earlier positions, as moving averages at three rates that leave out the position itself.
+
+        The outcomes are the model's luck (ln p plus its entropy), its ln p, and which contexts had seen the target.
+        """
+        outcomes = np.stack([(target_log_p + entropy) / 2, target_log_p / 3, *hits])
+        return trailing_means(outcomes.T, self.recent if advance else self.recent.copy(), self.RECENT_RATES)
+
+    def context_keys(self, context: MixerContext, span: Span, start: int) -> np.ndarray:
+        """From position `start` of the stream to the span's end."""
+        source = self.guesses[: len(span.tokens)] if context.kind == "guess" else span.tokens
+        return ngram_keys(source, start, context.length) | np.uint64(1)  # the empty context needs a key too
+
+    def tokens_to_count(self, context: MixerContext, span: Span, start: int) -> np.ndarray:
+        """For the same positions: each one's target, or -1 if this context does not count it."""
+        if context.kind == "surprises":
+            return self.surprises[start : len(span.tokens)]
+        return np.append(span.tokens[start + 1 :], span.targets[-1, 0])
+
+    def consult(self, context: MixerContext, span: Span, asked: np.ndarray) -> np.ndarray:
+        """A row for each position: the context's STATISTICS before it, and how often each asked token had followed."""
+        # A table of the document alone is made anew for each span, from the start of the open document.
+        catch_up = 0 if context.table else int(span.positions_in_document()[0])
+        start = span.begin - catch_up
+        keys = self.context_keys(context, span, start)
+        counted = self.tokens_to_count(context, span, start)
+        if context.table:
+            return table_answers(context.table, keys, span.tokens, counted, asked, span.advance)
+
+        tokens = span.tokens[start:]
+        keys += np.cumsum(tokens == BOS, dtype=np.uint64) * HASH_MULTIPLIER  # each document gets other keys
+        keys[distances_from_bos(tokens, 0) < context.length] = 0  # no context reaches back to the BOS
+        table = CountTable(len(tokens))
+        table.walk(keys[:catch_up], Span(tokens[:catch_up], counted[:catch_up, None]))
+        return table_answers(table, keys[catch_up:], tokens, counted[catch_up:], asked, span.advance)
+
+
+def table_answers(
+    table: CountTable, keys: np.ndarray, tokens: np.ndarray, counted: np.ndarray, asked: np.ndarray, advance: bool
+) -> np.ndarray:
+    """The rows of Mixer.consult, for the last len(keys) positions of `tokens`."""
+    span = Span(tokens, np.column_stack([counted, asked]), advance)  # a table counts column 0, and answers for all
+    entries, counts = table.walk(keys, span)
+    age = np.arange(span.begin, len(tokens), dtype=np.int32) - entries["last_position"]
+    statistics = [age if name == "age" else entries[name] for name in Mixer.STATISTICS]
+    return np.column_stack([*statistics, counts[:, 1:]])
+
+
+# ######################################################################################################################
+# PART II: THE HARNESS
+# ######################################################################################################################
+
+
+Value = TypeVar("Value")
+
+
+class RunError(Exception):
+    """The run cannot go on, for a reason that one message explains."""
+
+    status = 1
+
+
+class UserError(RunError):
+    """A mistake in the settings or the files. The message names the cause and the fix."""
+
+    status = 2
+
+
+class DoesNotFit(UserError):
+    """The settings are sound, but ask for more time, memory, disk or bytes than there are."""
+
+
+class ForeignFile(UserError):
+    """A file that is whole, but that another script made and this one cannot read."""
+
+
+class Interrupted(RunError):
+    """Something outside stopped the run, and the same command will continue it."""
+
+
+# ======================================================================================================================
+# 10. Parsing settings
+# ======================================================================================================================
+
+GROUPS: dict[str, Any] = {name: type(group) for name, group in vars(Settings()).items()}
+DECLARED: dict[str, Any] = {f.name.upper(): f for group in GROUPS.values() for f in dataclasses.fields(group)}
+INT6_SETTINGS = Settings().variables("export").keys() - {"QUANTIZER", "COMPRESSOR"}
+
+AS_PUBLISHED = "MIXER_ENABLED=0 QUANTIZER=int6 GPTQ_CALIBRATION_BATCHES=16"
+PRESETS = {
+    "record": "",
+    "pr2050": f"{AS_PUBLISHED} QK_GAIN_INIT=5 MATRIX_LR=0.026 WITHIN_BOOST=0.75 WORD_BOOST=0.75",
+    "pr1854": f"""{AS_PUBLISHED}
+        QK_GAIN_INIT=5 MATRIX_LR=0.026 BETA2=0.95 WARMDOWN_FRAC=0.75 SPARSE_ATTN_GATE_SCALE=1 MLP_CLIP_SIGMAS=12
+        EMBED_CLIP_SIGMAS=15 EVAL_SEQ_LEN=2048 TTT_EVAL_SEQ_LEN=2048 TTT_LORA_RANK=96 TTT_LORA_LR=1e-4 TTT_BETA2=0.999
+        TTT_WEIGHT_DECAY=1 TTT_Q_LORA=1 TTT_V_LORA=1 PHASED_TTT_PREFIX_DOCS=2000 TTT_WARM_START_A=1
+        NGRAM_TILT_ENABLED=0 PPM_ENABLED=1 PPM_LEARNT_WEIGHT=0""",
+    "pr909": f"""{AS_PUBLISHED}
+        MLP_MULT=3 NUM_LOOPS=0 PARALLEL_START_LAYER=0 QK_GAIN_INIT=1.5 SPARSE_ATTN_GATE_ENABLED=0 GATED_ATTENTION=1
+        VE_DIM=64 MATRIX_LR=0.025 SCALAR_LR=0.025 TIED_EMBED_LR=0.035 MUON_MOMENTUM=0.99 MUON_WD=0.04 EMBED_WD=0.04
+        ADAM_WD=0.04 BETA2=0.95 EMA_DECAY=0.997 LQER_ENABLED=0 COMPRESSOR=zstd TTT_ENABLED=0 EVAL_SEQ_LEN=2048
+        EVAL_STRIDE=64 NGRAM_TILT_ENABLED=0 NGRAM_CACHE=1 NGRAM_LEARNT_WEIGHT=0 HEDGE_ENABLED=1""",
+    "demo": """
+        NUM_LAYERS=6 MODEL_DIM=128 NUM_HEADS=2 NUM_KV_HEADS=1 LOOP_START=2 LOOP_END=3 NUM_LOOPS=1
+        PARALLEL_START_LAYER=5 QK_GAIN_INIT=2 MAX_WALLCLOCK_SECONDS=90 TRAIN_BATCH_TOKENS=4096 MICRO_BATCHES=4
+        TRAIN_SEQ_LEN=256 WARMUP_STEPS=4 MATRIX_LR=0.02 MUON_MOMENTUM=0.95
+        GPTQ_CALIBRATION_BATCHES=8 TRAIN_LOG_EVERY=50 EVAL_SEQ_LEN=256 TTT_EVAL_SEQ_LEN=256 TTT_CHUNK_SIZE=48
+        TTT_LORA_RANK=16 TTT_LORA_ALPHA=28.8 TTT_LORA_LR=2e-3 TTT_RECOMPUTE=16 TTT_BATCH_SIZE=16""",
+    "smoke": """
+        MODEL_DIM=32 NUM_HEADS=4 NUM_KV_HEADS=2 ROPE_DIMS=4 MAX_WALLCLOCK_SECONDS=0 ITERATIONS=8
+        TRAIN_BATCH_TOKENS=1024 MICRO_BATCHES=4 TRAIN_SEQ_LEN=128 WARMUP_STEPS=1 GPTQ_CALIBRATION_BATCHES=1
+        TRAIN_LOG_EVERY=1 DTYPE=float32 VAL_DOCS=4 VAL_TOKENS=1024 EVAL_SEQ_LEN=128 TTT_EVAL_SEQ_LEN=128
+        TTT_LORA_RANK=4 TTT_LORA_ALPHA=7.2 TTT_LORA_LR=1e-3""",
+}
+
+# Other entries' variables, with the one value that describes what we do. None: any value will do.
+OTHER_ENTRIES = {
+    **dict.fromkeys(("CASEOPS_ENABLED", "NGRAM_BUCKETS"), None),
+    **dict.fromkeys(("FUSED_CE_ENABLED", "LQER_ASYM_ENABLED", "TIE_EMBEDDINGS"), True),
+    **dict.fromkeys(("BIGRAM_VOCAB_SIZE", "GRADQUANT_ENABLED", "TTT_BETA1"), False),
+}
+# Stored files that lack a setting were made before it existed, when the entry behaved as these values say.
+BEFORE_DECLARED = {"MIXER_ENABLED": False, "TTT_CHUNK_GROWTH": 0.0}
+OUR_PREFIXES = ("TTT_", "PHASED_TTT_", "MUON_", "GPTQ_", "LQER_", "NGRAM_", "PPM_", "MIXER_", "WARMDOWN_")
+DATA_ALIASES = ("DATA_DIR", "DATASETS_DIR")  # other entries' names for DATA_PATH; the later wins
+DATA_VARIABLE = re.compile(r"(DATA|DATASETS?|TOKENIZER|TRAIN|VAL)(_[A-Z]+)?_(DIR|PATH|ROOT|FOLDER|FILES?|GLOB|PATTERN)")
+# Any variable that is no setting is named in the log, unless this shows that it belongs to the machine.
+MACHINES_VARIABLE = re.compile(
+    r"(CUDA|CUBLAS|CUDNN|NCCL|GLOO|NV|NVIDIA|TORCH[A-Z]*|PYTORCH|TRITON|NUMBA|OMP|MKL|OPENBLAS|PYTHON[A-Z]*|PIP|CONDA|"
+    r"VIRTUAL|HF|SLURM|RUNPOD|KUBERNETES|JUPYTER|COLAB|GITHUB|AWS|SSH|TMUX|XDG|LC|LD|LS|LOCAL|GROUP|ROLE|MASTER|WORLD|"
+    r"RANK|PATH|HOME|PWD|OLDPWD|SHELL|SHLVL|USER|LOGNAME|HOSTNAME|TERM|LANG|TMPDIR)(_.*)?"
+    r"|(.*_)?(KEY|TOKEN|SECRET|PASSWORD|PROXY|CA|CERTS?|HOME|HOST|PORT|VERSION)(_.*)?"
+    r"|NUM_THREADS|MEMORY_MB|SPEED|RESET"  # close to ours in spelling only
+)
+# Settings that act only while another is on, which is marked + here, or off.
+ACTS_ONLY_WITH = {
+    "(PHASED_)?TTT_(?!ENABLED|CHUNK_SIZE).*": "+TTT_ENABLED",
+    "EVAL_STRIDE": "-TTT_ENABLED",
+    "TTT_MAX_CHUNK": "+TTT_CHUNK_GROWTH",
+    "PHASED_TTT_NUM_PHASES|TTT_WARM_START_A": "+PHASED_TTT_PREFIX_DOCS",
+    "(TOKEN|WITHIN|WORD|AGREE)_.*": "+NGRAM_TILT_ENABLED",
+    "WITHIN_TAU": "+WITHIN_BOOST",
+    "WORD_(TAU|ORDER)": "+WORD_BOOST",
+    "NGRAM_(?!TILT|CACHE|SCOPE).*|HEDGE_.*": "+NGRAM_CACHE",
+    "NGRAM_ALPHA": "-NGRAM_ENTROPY",
+    "NGRAM_ENT_.*": "+NGRAM_ENTROPY",
+    "HEDGE_BETA": "+HEDGE_ENABLED",
+    "PPM_(?!ENABLED).*": "+PPM_ENABLED",
+    "NGRAM_SCOPE": "+MIXER_ENABLED",
+    "LQER_(?!ENABLED).*": "+LQER_ENABLED",
+    "SWA_EVERY": "+SWA_ENABLED",
+    "EMA_DECAY": "-SWA_ENABLED",
+    "LOOP_.*|ENABLE_LOOPING_AT": "+NUM_LOOPS",
+    "VE_LAYERS": "+VE_DIM",
+    "SPARSE_ATTN_GATE_SCALE": "+SPARSE_ATTN_GATE_ENABLED",
+}
+TRUTH = {
+    **dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True),
+    **dict.fromkeys(("0", "false", "f", "no", "n", "off"), False),
+}
+
+
+def parse_setting(name: str, text: str) -> Any:
+    kind = type(DECLARED[name].default)
+    rules = DECLARED[name].metadata
+    word = text.strip().lower()
+    if text.encode(errors="replace").decode() != text:
+        raise UserError(f"{name} holds bytes that are not UTF-8. Set it again from a UTF-8 terminal or file.")
+    if rules["choices"]:
+        if "on" in rules["choices"] and word in TRUTH:
+            return "on" if TRUTH[word] else "off"
+        if word in rules["choices"]:
+            return word
+        raise UserError(f"{name}={text} is not available. Use one of: {', '.join(rules['choices'])}.")
+    if rules["form"]:
+        if re.fullmatch(rules["form"], word := word.replace(" ", "")):
+            return word
+        raise UserError(f"{name}={text} is not a list of this form. {rules['doc']}, joined by commas.")
+    if kind is str:
+        return text
+    if kind is bool:
+        if word in TRUTH:
+            return TRUTH[word]
+        raise UserError(f"{name}={text} is neither true nor false. Use 1 or 0.")
+    with contextlib.suppress(ValueError):
+        number = int(word) if word.isdigit() else float(word)
+        high = min(rules["high"], 2**63 - 1 if kind is int else sys.float_info.max)
+        if rules["low"] <= number <= high and kind(number) == number:
+            return kind(number)
+    span = f"of {rules['low']} or more" if rules["high"] == math.inf else f"from {rules['low']} to {rules['high']}"
+    raise UserError(f"{name}={text} is not valid. Use a {'whole ' if kind is int else ''}number {span}.")
+
+
+def near_misses(name: str) -> list[str]:
+    """The settings that this name may have been meant for, likeliest first."""
+    words = set(name.split("_"))
+    abbreviated = [known for known in DECLARED if known == name.replace("WEIGHT_DECAY", "WD")]
+    with_more_words = [known for known in DECLARED if len(words) > 1 and words < set(known.split("_"))]
+    anagrams = [known for known in DECLARED if sorted(known) == sorted(name)]
+    return abbreviated + with_more_words + anagrams + difflib.get_close_matches(name.upper(), DECLARED, 1, 0.85)
+
+
+def switches_of(name: str) -> list[str]:
+    """For X_ENABLED, the settings of X that 0 turns off."""
+    family = [known for known in DECLARED if name.endswith("_ENABLED") and known.startswith(name[: -len("ENABLED")])]
+    return [known for known in family if "0 is off" in DECLARED[known].metadata["doc"]]
+
+
+def refuse_unknown(name: str, text: str) -> None:
+    """Refuse a variable that is not a setting but was meant as one, since ignoring it would spoil an experiment."""
+    if name in OTHER_ENTRIES:
+        if OTHER_ENTRIES[name] not in (None, TRUTH.get(text.strip().lower().removesuffix(".0"))):
+            raise UserError(
+                f"{name} asks for something this entry lacks. Remove it, or set it to {OTHER_ENTRIES[name]:d}."
+            )
+        return
+    if name in DATA_ALIASES:
+        return
+    if DATA_VARIABLE.fullmatch(name):
+        raise UserError(f"{name} is not a setting, so other data would be read. Unset it, and use DATA_PATH.")
+    close = near_misses(name)
+    if name.startswith(OUR_PREFIXES):
+        close = switches_of(name) or close
+    elif not close or MACHINES_VARIABLE.fullmatch(name):
+        return
+    else:
+        try:
+            parse_setting(close[0], text)
+        except UserError:
+            return  # MODEL_DIR=/opt/model belongs to some other program
+    advice = f"Did you mean {close[0]}? If not, unset it" if close else "Unset it"
+    raise UserError(f"{name} is not a setting. {advice}; --help lists every setting.")
+
+
+def ignored_variables(environ: Mapping[str, str]) -> list[str]:
+    """The names of all that might be a switch of some other entry. Their values could be secrets."""
+    known = {*DECLARED, *OTHER_ENTRIES, *DATA_ALIASES}
+    names = (name for name, text in environ.items() if text and re.fullmatch(r"[A-Z][A-Z\d_]*", name))
+    return sorted(name for name in names if name not in known and not MACHINES_VARIABLE.fullmatch(name))
+
+
+def requested_variables(environ: Mapping[str, str]) -> dict[str, Any]:
+    """What the user asked for: the presets in order, then the variables. An empty variable counts as unset."""
+    texts: dict[str, str] = {}
+    mistakes = []
+    for preset in re.findall(r"[^,\s]+", environ.get("PRESET", "")):
+        if preset not in PRESETS:
+            mistakes.append(f"PRESET={preset} does not exist. Use one or more of: {', '.join(PRESETS)}.")
+        if preset == "record":  # the defaults, which win over earlier presets too
+            texts.clear()
+        texts.update(re.findall(r"(\w+)=(\S+)", PRESETS.get(preset, "")))
+    texts.update(("DATA_PATH", environ[alias]) for alias in DATA_ALIASES if environ.get(alias))
+    texts.update((name, text) for name, text in environ.items() if text)
+    if texts.keys() & INT6_SETTINGS:  # these would mean nothing to the trellis
+        texts.setdefault("QUANTIZER", "int6")
+
+    requested = {}
+    for name, text in texts.items():
+        try:
+            if name in DECLARED:
+                requested[name] = parse_setting(name, text)
+            elif not (re.fullmatch(r"DATA(SETS?)?_(DIR|ROOT|FOLDER)", name) and "DATA_PATH" in texts):
+                refuse_unknown(name, text)  # a cluster's own DATA_ROOT misleads nobody who has named the data
+        except UserError as mistake:
+            mistakes.append(str(mistake))
+    if mistakes:
+        raise UserError(all_mistakes(mistakes, requested, environ))
+    return requested
+
+
+def all_mistakes(mistakes: list[str], requested: Mapping[str, Any], environ: Mapping[str, str]) -> str:
+    """With all else that a launch would say of the variables, so that one more launch is enough."""
+    if not requested.keys() & {"EXPORT_CHECKPOINT", "EVAL_ARTIFACT"}:  # a file brings other defaults
+        try:
+            make_settings(requested)
+        except UserError as disagreement:
+            mistakes = [*mistakes, str(disagreement)]
+    refused = {mistake.split()[0] for mistake in mistakes}
+    ignored = [name for name in ignored_variables(environ) if name not in refused]
+    also = f" These are no settings either, and would be ignored: {' '.join(ignored)}." if ignored else ""
+    return "\n  ".join(mistakes) + also
+
+
+def make_settings(variables: Mapping[str, Any]) -> Settings:
+    """Settings from values by variable name; the others keep their defaults."""
+
+    def make_group(group: Any) -> Any:
+        names = [field.name for field in dataclasses.fields(group)]
+        return group(**{name: variables[name.upper()] for name in names if name.upper() in variables})
+
+    settings = Settings(**{name: make_group(group) for name, group in GROUPS.items()})
+    check_together(settings)
+    return settings
+
+
+def check_together(settings: Settings) -> None:
+    model = settings.model
+    train = settings.train
+    export = settings.export
+    score = settings.score
+    budget = train.max_wallclock_seconds
+    stage_ends = [until for _, until in train.seq_len_stages]
+    headline_switch = SCORER_SWITCHES.get(score.headline, "").upper()
+    rules = {
+        "MODEL_DIM must be a multiple of 8 and of NUM_HEADS": model.model_dim % math.lcm(8, model.num_heads) == 0,
+        "NUM_HEADS must be a multiple of NUM_KV_HEADS": model.num_heads % model.num_kv_heads == 0,
+        "ROPE_DIMS must be even, and at most MODEL_DIM / NUM_HEADS": model.rope_dims in range(0, model.head_dim + 1, 2),
+        "GATE_WINDOW must be at most MODEL_DIM": model.gate_window <= model.model_dim,
+        "LOOP_START to LOOP_END must be layers below NUM_LAYERS, unless NUM_LOOPS is 0": (
+            model.loop_start <= model.loop_end < model.num_layers or not model.num_loops
+        ),
+        "VE_LAYERS must be below NUM_LAYERS": all(layer < model.num_layers for layer in model.value_layers),
+        f"TRAIN_SEQ_SCHEDULE must move forward from 0 to 1, and cut within {MAX_CONTEXT} tokens": (
+            max(tokens for tokens, _ in train.seq_len_stages) <= MAX_CONTEXT
+            and all(earlier < later and earlier <= 1 for earlier, later in itertools.pairwise(stage_ends))
+        ),
+        "SWA_ENABLED needs MIN_LR below 0.2 and some WARMDOWN_FRAC": (
+            lr_multiplier(1, train) < 0.2 or not train.swa_enabled
+        ),
+        "TRAIN_BATCH_TOKENS must be a multiple of MICRO_BATCHES": train.train_batch_tokens % train.micro_batches == 0,
+        "GPTQ_RESERVE_SECONDS must be below MAX_WALLCLOCK_SECONDS": train.gptq_reserve_seconds < budget or not budget,
+        "COMPRESSOR zstd needs QUANTIZER int6": export.compressor == "ans" or export.quantizer == "int6",
+        "TTT_CHUNK_SIZE must be at most TTT_EVAL_SEQ_LEN": score.ttt_chunk_size <= score.ttt_eval_seq_len,
+        "EVAL_STRIDE must be at most EVAL_SEQ_LEN": score.eval_stride <= score.eval_seq_len,
+        "NGRAM_MIN_ORDER must be at most NGRAM_ORDER": score.ngram_min_order <= score.ngram_order,
+        "NGRAM_ENT_BASE plus NGRAM_ENT_RANGE must be below 1": score.ngram_ent_base + score.ngram_ent_range < 1,
+        f"this SCORER needs {headline_switch} on": score.headline in score.scorers,
+        "with PPM_SUBSET_TOKENS, SCORER cannot be ppm": (
+            score.headline in score.possible_headlines or score.headline not in score.scorers
+        ),
+    }
+    values = settings.variables()
+    broken = []
+    for rule in (rule for rule, holds in rules.items() if not holds):
+        now = " ".join(f"{word}={values[word]}" for word in re.findall(r"\w+", rule) if word in values)
+        broken.append(f"Settings disagree: {rule}. They are {now}.")
+    if broken:
+        raise UserError("\n  ".join(broken))
+
+
+def help_text() -> str:
+    lines = [
+        "Usage: [NAME=value ...] torchrun --standalone --nproc_per_node=N train_gpt.py",
+        "       [NAME=value ...] python train_gpt.py",
+        f"\nEvery setting is an environment variable. Presets: {', '.join(PRESETS)}.",
+    ]
+    for name, group in GROUPS.items():
+        lines.append(f"\n{name.capitalize()}:")
+        for field in dataclasses.fields(group):
+            choices = f" ({', '.join(field.metadata['choices'])})" if field.metadata["choices"] else ""
+            lines.append(f"  {f'{field.name.upper()}={field.default}':<36}{field.metadata['doc']}{choices}")
+    return "\n".join(lines)
+
+
+# ======================================================================================================================
+# 11. Runtime
+# ======================================================================================================================
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def launcher_number(name: str, default: int) -> int:
+    """One of the variables that torchrun sets."""
+    text = os.environ.get(name, "").strip()
+    if text and not text.isdecimal():
+        raise UserError(f"{name} is not a whole number. Unset it: torchrun sets it.")
+    return int(text or default)
+
+
+def end_with_parent() -> None:
+    """Have Linux send SIGTERM when the process that started this one dies, even by SIGKILL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, int(signal.SIGTERM))  # PR_SET_PDEATHSIG
+
+
+class DeviceInfo(NamedTuple):
+    name: str
+    capability: int  # the major CUDA compute capability: 9 on an H100, and 0 on a CPU
+    spare_bytes: float  # for activations
+
+
+class Runtime:
+    """Ranks, device, kernels and log: the only place that asks about CUDA."""
+
+    def __init__(self, run: RunSettings, device: torch.device) -> None:
+        self.device = device
+        self.on_gpu = device.type != "cpu"
+        self.distributed = dist.is_initialized()
+        self.rank = dist.get_rank() if self.distributed else 0
+        self.world = dist.get_world_size() if self.distributed else 1
+        self.log_path: Path | None = None
+        self.compile_mode = run.compile
+        info = self.describe(device)
+        self.hardware = info.name
+        self.memory = run.memory_gb * 1e9 or info.spare_bytes
+
+        # Emulated bfloat16 is slower than float32. A CPU scores in float32, so that batching cannot move a score.
+        has_bfloat16 = info.capability >= 8 if self.on_gpu else cpu_has_bfloat16()
+        fastest = torch.bfloat16 if has_bfloat16 else torch.float32
+        self.train_dtype: torch.dtype = fastest if run.dtype == "auto" else getattr(torch, run.dtype)
+        self.score_dtype = torch.float32 if run.dtype == "auto" and not self.on_gpu else self.train_dtype
+
+        flash = info.capability >= 8 and self.train_dtype == torch.bfloat16
+        flash3 = flash and info.capability == 9 and importable("flash_attn_interface")
+        usable = [name for name, can_run in {"flash3": flash3, "flash": flash, "sdpa": True}.items() if can_run]
+        asked = run.attention_kernel
+        if asked not in ("auto", *usable):
+            raise UserError(f"ATTENTION_KERNEL={asked} cannot run here. Use one of: {', '.join(usable)}.")
+        self.attention_kernels = usable if asked == "auto" else usable[usable.index(asked) :]  # fastest first
+        self.has_tma = flash and info.capability >= 9  # Hopper's tensor memory accelerator, which up_kernel needs
+        # The references, until choose_kernels has checked the fast ones.
+        self.kernels = Kernels()
+        self.kernel_names = {"attention": "sdpa", "mlp": "plain", "loss": "plain"}
+
+    @staticmethod
+    def connect() -> torch.device:
+        """Pick this rank's device, and join the other ranks if torchrun started us."""
+        device = torch.device("cpu")
+        if torch.cuda.is_available():
+            ranks = launcher_number("LOCAL_WORLD_SIZE", 1)
+            gpus = torch.cuda.device_count()
+            if ranks > gpus:
+                raise UserError(f"{ranks} processes need {ranks} GPUs, and there are {gpus}. Lower --nproc_per_node.")
+            device = torch.device("cuda", launcher_number("LOCAL_RANK", 0))
+            torch.cuda.set_device(device)
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape, and TTT has hundreds
+        keep_freed_memory()
+        # Also for one rank, so that a trial on one GPU runs the collectives that eight will.
+        if launcher_number("WORLD_SIZE", 1) > 1 or dist.is_torchelastic_launched():
+            if not all(map(os.environ.get, ("RANK", "MASTER_ADDR", "MASTER_PORT"))):
+                raise UserError("WORLD_SIZE is set, but no launcher started this process. Unset it, or use torchrun.")
+            if dist.is_torchelastic_launched():
+                end_with_parent()
+            # Imported later, it would keep the process group alive, whose threads can then abort the exit.
+            importlib.import_module("torch._dynamo")
+            if device.type == "cuda":
+                dist.init_process_group("nccl", timeout=patience(device), device_id=device)
+            else:
+                dist.init_process_group("gloo", timeout=patience(device))
+        return device
+
+    @staticmethod
+    def describe(device: torch.device) -> DeviceInfo:
+        if device.type == "cpu":
+            return DeviceInfo(f"{platform.machine()} CPU, {torch.get_num_threads()} threads", 0, 2e9)
+        properties = torch.cuda.get_device_properties(device)
+        return DeviceInfo(properties.name, properties.major, 0.8 * properties.total_memory)
+
+    @staticmethod
+    def multiprocessors(device: torch.device) -> int:
+        return torch.cuda.get_device_properties(device).multi_processor_count
+
+    @property
+    def flash(self) -> bool:
+        return self.kernels.attention is not reference_attention
+
+    def peak_flops(self) -> float:
+        """What this device reaches on one large matrix product."""
+        width = 8192 if self.on_gpu else 512
+        x = torch.randn(width, width, dtype=self.train_dtype, device=self.device)
+        times = []
+        for _ in range(5):
+            self.synchronize()
+            started = time.perf_counter()
+            torch.mm(x, x)
+            self.synchronize()
+            times.append(time.perf_counter() - started)
+        return 2 * width**3 / max(min(times), 1e-9)
+
+    def compiles(self, repays_on_cpu: bool) -> bool:
+        if self.compile_mode == "off" or (self.compile_mode == "auto" and not (self.on_gpu or repays_on_cpu)):
+            return False
+        failure = first_failure(compiler_failure(self.device))
+        if failure and self.compile_mode == "on":
+            raise UserError(f"COMPILE=on, but torch.compile does not work here ({failure}). Set COMPILE=off.")
+        if failure:
+            self.log(f"compile:unavailable ({failure})")
+        return not failure
+
+    def log(self, line: str) -> None:
+        if self.rank == 0:
+            try:
+                tqdm.write(line)
+                sys.stdout.flush()
+            except OSError:  # Ctrl-C also ends `tee`, and the run has yet to save its work
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if self.log_path:
+                with self.log_path.open("a", encoding="utf-8") as file:
+                    print(line, file=file)
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """Copy to the device without making the host wait."""
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.on_gpu else tensor
+
+    def share(self, ids: np.ndarray | None) -> Tensor:
+        """Rank 0's uint16 array [rows, columns] on every rank's device, with the same bits in int16."""
+        shape = gather(None if ids is None else ids.shape)[0] or ()
+        tensor = self.upload(np.zeros(shape, np.int16) if ids is None else np.ascontiguousarray(ids).view(np.int16))
+        if self.distributed and tensor.numel():
+            dist.broadcast(tensor.view(-1).view(torch.uint8), 0)  # no backend takes int16
+        return tensor
+
+    def synchronize(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+
+    def costs(self, graphs_before: int) -> str:
+        """For the log, at the end of a clock."""
+        return f"compiled_on_clock:{graphs_compiled() - graphs_before} peak_gpu_memory:{self.peak_memory() >> 20}MiB"
+
+    def peak_memory(self) -> int:
+        """The most bytes that tensors have taken on the GPU."""
+        return torch.cuda.max_memory_allocated() if self.on_gpu else 0
+
+    def release_memory(self) -> None:
+        """Between stages, whose tensors have other sizes and could not reuse the GPU's cached blocks."""
+        if self.on_gpu:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    @contextlib.contextmanager
+    def tensor_core_float32(self) -> Iterator[None]:
+        """Let a GPU multiply float32 as TF32, which loses nothing when the inputs were bfloat16."""
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high" if self.on_gpu and self.train_dtype == torch.bfloat16 else before)
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.distributed:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def start_collective(self, name: str, output: Tensor, source: Tensor) -> Callable[[], object]:
+        """Start "reduce_scatter" or "all_gather", and return the function that waits for it."""
+        if not self.distributed:
+            output.copy_(source)
+            return lambda: None
+        names = {"reduce_scatter": "reduce_scatter_tensor", "all_gather": "all_gather_into_tensor"}  # before 2.13
+        collective = getattr(dist, f"{name}_single", None) or getattr(dist, names[name])
+        return collective(output, source, async_op=True).wait
+
+    def start_vote(self, loss: Tensor, seconds: float, stop: bool) -> Callable[[], Vote]:
+        """Pool the ranks' losses, clocks and wishes to stop. The result waits for this alone, so a GPU stays busy."""
+        ballots = torch.zeros(self.world + 2, device=self.device)
+        ballots[self.rank].fill_(seconds)
+        ballots[-2].fill_(stop)
+        ballots[-1].copy_(loss)
+        host = self.sum_(ballots).to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream().record_event() if self.on_gpu else None
+
+        def result() -> Vote:
+            if copied is not None:
+                copied.synchronize()
+            *clocks, stops, total_loss = host.tolist()
+            return Vote(total_loss, max(clocks), stops > 0)
+
+        return result
+
+
+# ---- Ranks -----------------------------------------------------------------------------------------------------------
+
+
+def patience(device: torch.device) -> datetime.timedelta:
+    """How long a rank waits for the others. Rank 0 exports alone."""
+    return datetime.timedelta(hours=1 if device.type == "cuda" else 24)
+
+
+def gather(value: Value) -> list[Value]:
+    """Every rank's value, on every rank."""
+    values = [value]
+    if dist.is_initialized():
+        values *= dist.get_world_size()
+        dist.all_gather_object(values, value)
+    return values
+
+
+def first_failure(message: str) -> str:
+    """Of all ranks' messages, the first that is not empty."""
+    return next(filter(None, gather(message)), "")
+
+
+@contextlib.contextmanager
+def agreed() -> Iterator[None]:
+    """Make an error on any rank the error of all, so that none is left waiting. The body must use no collective."""
+    failure: RunError | None = None
+    try:
+        yield
+    except RunError as error:
+        failure = error
+    except OSError as error:
+        failure = UserError(f"Cannot use {error.filename or 'a file'}: {error.strerror}.")
+    for reported in filter(None, gather(failure)):
+        raise reported
+
+
+def on_rank_zero(work: Callable[[], Value]) -> Value:
+    """Do the work once and give every rank the result. Other ranks may not see rank 0's disk."""
+    result: list[Any] = [None]
+    with agreed():
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            result[0] = work()
+    if dist.is_initialized():
+        dist.broadcast_object_list(result)
+    return result[0]
+
+
+class JobQueue:
+    """Numbered jobs. Each goes to the first rank that is free, and its result to rank 0, for which no rank waits.
+
+    Notices go through the launcher's key-value store. Results go from host to host over gloo: a pending NCCL send
+    would occupy the GPU. All ranks make and close a queue together.
+    """
+
+    serials = itertools.count()
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.rank = runtime.rank
+        self.own_results: dict[int, Tensor] = {}  # rank 0's, until it collects them
+        self.sending: dict[int, Any] = {}  # another rank's
+        self.group = None
+        self.store: dist.Store = dist.HashStore()
+        if runtime.distributed:
+            self.group = dist.new_group(backend="gloo", timeout=patience(runtime.device))
+            prefix = f"queue{next(self.serials)}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"  # stores outlive runs
+            self.store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+
+    def take(self, jobs: range) -> Iterator[int]:
+        """This rank's share of the jobs. The next one is claimed only when it is asked for."""
+        while (job := jobs.start + self.store.add(f"asked/{jobs.start}", 1) - 1) < jobs.stop:
+            self.store.set(f"rank/{job}", str(self.rank))
+            self.store.add("taken", 1)
+            yield job
+
+    def taken(self) -> int:
+        return self.store.add("taken", 0)
+
+    def hand_in(self, job: int, result: Tensor) -> None:
+        """`result` is float32, on the host."""
+        if self.rank == 0:
+            self.own_results[job] = result
+        else:
+            self.sending[job] = dist.isend(result, 0, self.group, tag=job)
+            collected = self.store.add("collected", 0)
+            for sent in [earlier for earlier in self.sending if earlier < collected]:
+                self.sending.pop(sent).wait()  # frees its memory
+        self.store.set(f"done/{job}", "1")
+
+    def done(self, jobs: range) -> bool:
+        return self.store.check([f"done/{job}" for job in jobs])
+
+    def collect(self, job: int, shape: tuple[int, ...]) -> Tensor:
+        """On rank 0, in the jobs' order: wait for the result of a job that some rank has taken."""
+        result = self.own_results.pop(job, None)
+        if result is None:
+            result = torch.empty(shape)
+            dist.recv(result, int(self.store.get(f"rank/{job}")), self.group, tag=job)
+        self.store.add("collected", 1)
+        return result
+
+    def close(self) -> None:
+        while self.sending:
+            self.sending.popitem()[1].wait()
+        if self.group:
+            gather(None)
+            dist.destroy_process_group(self.group)
+            self.group = None
+
+
+class Clock:
+    """A stopwatch that starts and stops on all ranks together, with the device idle."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.spent = 0.0  # seconds on the slowest rank, up to the last stop
+        self.started = 0.0
+
+    def start(self) -> Clock:
+        self.runtime.synchronize()
+        gather(None)
+        self.started = time.perf_counter()
+        return self
+
+    def read(self) -> float:
+        return self.spent + time.perf_counter() - self.started
+
+    def stop(self) -> float:
+        self.runtime.synchronize()
+        self.spent = max(gather(self.read()))
+        return self.spent
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.stop()
+        yield
+        self.start()
+
+
+# ---- The host --------------------------------------------------------------------------------------------------------
+
+
+def free_host_memory() -> float:
+    """Bytes that this machine's processes may still take. In a container the limit is its cgroup's, not the host's."""
+
+    def number(path: str, pattern: str) -> float:
+        with contextlib.suppress(OSError):
+            if found := re.search(pattern, Path(path).read_text(), re.MULTILINE):
+                return int(found[1])
+        return math.inf  # no such file, or no limit
+
+    free = 1024 * number("/proc/meminfo", r"^MemAvailable: +(\d+)")
+    for limit_file, used_key in (("memory.max", "anon"), ("memory/memory.limit_in_bytes", "total_rss")):  # v2, v1
+        path = CGROUPS / limit_file
+        limit = number(str(path), r"^(\d+)")
+        used = number(str(path.with_name("memory.stat")), rf"^{used_key} (\d+)")  # without the page cache
+        free = min(free, limit - used if math.isfinite(used) else limit)
+    return free
+
+
+def keep_freed_memory() -> None:
+    """Otherwise glibc gives every large tensor fresh pages, whose faults cost more than the work done on it."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        mallopt(-4, 0)  # M_MMAP_MAX
+
+
+def returnable_zeros(count: int, dtype: np.dtype) -> np.ndarray:
+    """Memory that goes back to the system when it is freed. On the heap, outgrown tables would leave gigabytes idle."""
+    if count * dtype.itemsize < 1 << 26:
+        return np.zeros(count, dtype)
+    pages = mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, which speed up random access
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, dtype)
+
+
+def importable(module: str) -> bool:
+    try:
+        importlib.import_module(module)
+    except (ImportError, OSError):  # absent, or built against another torch
+        return False
+    return True
+
+
+def cpu_has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+@functools.cache
+def compiler_failure(device: torch.device) -> str:
+    """Why torch.compile cannot run here, or "". Trying it also finds missing headers, as looking for g++ would not."""
+    torch._dynamo.config.recompile_limit = 64  # each kind of layer and of parameter bank is a graph of its own
+    try:
+        torch.compile(lambda x: x * 2 + 1)(torch.ones(8, device=device))
+    except Exception as error:
+        return str(error).strip().splitlines()[0]
+    return ""
+
+
+def graphs_compiled() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"] if "torch._dynamo" in sys.modules else 0
+
+
+def stop_signals() -> list[int]:
+    """A kill, Ctrl-C and a closed terminal, unless the user had it ignored, as nohup does."""
+    return [kind for kind in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) if signal.getsignal(kind) != signal.SIG_IGN]
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Only note a wish to stop, so that the ranks can save their work together."""
+    noted: list[int] = []
+    before = {kind: signal.signal(kind, lambda kind, _: noted.append(kind)) for kind in stop_signals()}
+    try:
+        yield noted
+    finally:
+        for kind, handler in before.items():
+            signal.signal(kind, handler)
+
+
+def write_whole(path: Path, content: bytes | memoryview) -> None:
+    """Write a file that appears whole or not at all."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise Interrupted(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def in_threads(work: Callable[[Any], Value], items: Sequence[Any], most: int = 16) -> Iterator[Value]:
+    """The results in order. Worth it for work that lets go of the GIL, as numba's and torch's does."""
+    if most == 1:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(min(most, os.cpu_count() or 1)) as pool:
+        yield from pool.map(work, items)
+
+
+def sha256(content: Any) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+# ---- Fitting the work to the machine ---------------------------------------------------------------------------------
+
+CPU_COMPILE_REPAID_SECONDS = 300
+
+
+def synthetic_tokens(count: int, vocab_size: int, document_length: int) -> np.ndarray:
+    tokens = np.random.default_rng(0).integers(min(BOS + 1, vocab_size - 1), vocab_size, count, np.uint16)
+    tokens[::document_length] = BOS
+    return tokens
+
+
+def activation_bytes(config: ModelSettings, dtype: torch.dtype, compiled: bool) -> float:
+    """An upper estimate of the memory that one token takes in a forward and backward pass."""
+    a_visit = (14 * config.model_dim + 3 * config.mlp_dim) * dtype.itemsize
+    head = 12 * config.vocab_size
+    return (len(config.visits(looped=True)) * a_visit + head) * (1 if compiled else 1.75)
+
+
+def step_flops(settings: Settings, looped: bool) -> int:
+    """Of the products with weights, forward and backward."""
+    config = settings.model
+    a_visit = 2 * (config.model_dim + config.kv_dim + config.mlp_dim) * config.model_dim
+    weights = config.vocab_size * config.model_dim + a_visit * len(config.visits(looped))
+    return 6 * weights * settings.train.train_batch_tokens
+
+
+def cpu_step_seconds(settings: Settings) -> float:
+    """A rough guess, at 100 GFLOP/s."""
+    return step_flops(settings, looped=False) / 1e11
+
+
+def compiles_training(settings: Settings, runtime: Runtime) -> bool:
+    train = settings.train
+    seconds = min(train.iterations * cpu_step_seconds(settings), train.max_wallclock_seconds or math.inf)
+    return runtime.compiles(repays_on_cpu=seconds >= CPU_COMPILE_REPAID_SECONDS)
+
+
+def plan_rows(settings: Settings, runtime: Runtime, compiled: bool) -> RowShape:
+    """One row for a micro-batch if that fits in memory, or else as few equal rows as do."""
+    seq_lens = [tokens for tokens, _ in settings.train.seq_len_stages]
+    longest = max(seq_lens)
+    tokens = settings.train.micro_batch_tokens
+    fitting = runtime.memory / activation_bytes(settings.model, runtime.train_dtype, compiled)
+    if tokens > fitting:
+        rows = math.ceil(tokens / max(fitting - longest, longest))
+        tokens = min(tokens, math.ceil(tokens / rows) + longest)  # a row may end up to one segment early
+    # An empty segment still costs a flash kernel time, and one too many opens another row. At full size this is 176,
+    # where a row of FineWeb has 119 +- 13.
+    segments = tokens // min(seq_lens) + tokens // 1024 + 32 if runtime.flash else tokens + 1
+    return RowShape(tokens, longest, segments, padded=compiled)
+
+
+def plan_calibration_rows(settings: Settings, runtime: Runtime, rows: RowShape, with_gradients: bool) -> RowShape:
+    """Calibration is not compiled. Its backward pass must fit beside the memory that training has set aside."""
+    tokens = rows.tokens
+    if with_gradients:
+        fitting = int(runtime.memory / 4 / activation_bytes(settings.model, runtime.train_dtype, compiled=False))
+        tokens = max(fitting, rows.max_seqlen)
+    return dataclasses.replace(rows, tokens=tokens, padded=False)
+
+
+class Reserve(NamedTuple):
+    """Seconds of the training clock."""
+
+    calibration: float  # that the steps leave
+    last_batch: float  # that must remain for another calibration batch to start
+
+
+def warm_up_trainer(trainer: Trainer) -> tuple[float, float]:
+    """Compile on synthetic tokens, leaving no state. Return the seconds of a step and of a calibration batch."""
+    config = trainer.settings.model
+    train = trainer.settings.train
+    if not (trainer.compiled or train.max_wallclock_seconds):
+        return 0.0, 0.0
+    shards = [synthetic_tokens(1 << 16, config.vocab_size, document_length=train.train_seq_len)]
+    batches = trainer.batches(shards)
+    steps = max(2, train.warmup_steps // 2) if trainer.compiled else 1
+    for looped in [False] * steps + [True] * steps:
+        clock = Clock(trainer.runtime).start()
+        trainer.accumulate(next(batches), config.visits(looped))
+        trainer.optimizer.step(lr_scale=0.0, momentum=0.0)
+        step_seconds = clock.stop()
+    trainer.optimizer.forget()
+    for _ in range(2):  # the first round pays for allocations
+        clock = Clock(trainer.runtime).start()
+        trainer.calibrate(shards, 0, config.visits(looped=True), out_of_time=lambda: True)
+    return step_seconds, clock.stop()
+
+
+def ready_trainer(settings: Settings, runtime: Runtime) -> tuple[Trainer, Reserve]:
+    train = settings.train
+    budget = train.max_wallclock_seconds or math.inf
+    too_short = DoesNotFit(
+        f"MAX_WALLCLOCK_SECONDS={budget:g} is too short for one step and calibration on this machine. "
+        "Raise it, or train a smaller model: PRESET=demo suits a CPU."
+    )
+    if not runtime.on_gpu and cpu_step_seconds(settings) > budget * runtime.world:
+        raise too_short  # finding that out by warming up would take hours
+    trainer = Trainer(settings, runtime)
+    runtime.log(f"model_params:{sum(parameter.numel() for parameter in trainer.model.parameters())}")
+    runtime.log(f"train_dtype:{runtime.train_dtype} compiled:{trainer.compiled} row_tokens:{trainer.rows.tokens}")
+    if runtime.world > train.micro_batches:
+        runtime.log(f"idle_ranks:{runtime.world - train.micro_batches} (raise MICRO_BATCHES to give them batches)")
+    warmup = Clock(runtime).start()
+    step_seconds, batch_seconds = warm_up_trainer(trainer)
+
+    last_batch = 2 * batch_seconds + step_seconds + 0.05  # with the pooling, on a noisy machine
+    all_batches = min(1.2 * train.gptq_calibration_batches * batch_seconds, budget / 4)  # of a short budget
+    reserve = Reserve(max(train.gptq_reserve_seconds, all_batches + last_batch), last_batch)
+    if reserve.calibration + step_seconds >= budget:
+        raise too_short
+    runtime.log(f"warmup_time:{warmup.stop():.1f}s gptq_reserve:{reserve.calibration:.2f}s")
+    return trainer, reserve
+
+
+# ---- The evaluation's schedule ---------------------------------------------------------------------------------------
+# Who scores what and when. That changes a score only through floating-point error.
+
+STRETCH_SHARE = 0.15  # of the documents that remain
+PASSED_BACK_BATCHES = 8
+# Token passes in a batch. In one, the contest's 32 longest documents would hold up the replay for half the evaluation.
+MOST_BATCH_PASSES = 1 << 25
+
+
+class Stretch(NamedTuple):
+    """Consecutive documents, which the scorers can replay once these jobs and all earlier ones are done."""
+
+    documents: range
+    jobs: range
+
+
+class Schedule(NamedTuple):
+    """The model's work in the order in which ranks take it. It does not depend on the number of ranks."""
+
+    batches: list[np.ndarray]  # by plan: its documents, longest first
+    stretches: list[Stretch]
+    phases: list[Stretch]  # all ranks meet between two
+
+
+def longest_first(documents: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return documents[np.argsort(-lengths[documents], kind="stable")]
+
+
+def token_passes(evaluator: Evaluator, lengths: np.ndarray) -> np.ndarray:
+    """How many tokens the model runs to score each document of these lengths."""
+    longest = lengths.max()
+    chunks = itertools.takewhile(lambda chunk: chunk.begin < longest, evaluator.chunks())
+    first, begin, end = np.array(list(chunks)).T
+    passes_until = (end - np.maximum(first, begin - evaluator.recompute)).cumsum()  # by chunk
+    last = np.searchsorted(begin, lengths) - 1
+    return passes_until[last] - (end[last] - lengths)
+
+
+def document_bytes(evaluator: Evaluator, length: int) -> float:
+    """An upper estimate of the memory that a document takes in a batch."""
+    window = min(evaluator.window, length)
+    run = min(window, evaluator.recompute + evaluator.chunk_size(length))
+    tokens = run + (window - run) / 4  # cached tokens are light
+    a_token = activation_bytes(evaluator.model.config, evaluator.model.dtype, evaluator.compiler.enabled)
+    adapters = 24 * evaluator.adapters.numel if evaluator.adapters else 0  # weights, moment, gradient, temporaries
+    return tokens * a_token + adapters
+
+
+def plan_batches(evaluator: Evaluator, lengths: np.ndarray, documents: np.ndarray) -> list[np.ndarray]:
+    """Documents of similar length together, longest first, as many as fit in memory."""
+    remaining = longest_first(documents, lengths)
+    batches = []
+    while len(remaining):
+        fitting = int(evaluator.memory / document_bytes(evaluator, lengths[remaining[0]]))
+        candidates = remaining[: max(1, min(fitting, evaluator.score.ttt_batch_size))]
+        passes = token_passes(evaluator, lengths[candidates]).cumsum()
+        count = max(1, int(np.searchsorted(passes, MOST_BATCH_PASSES, "right")))
+        batches.append(remaining[:count])
+        remaining = remaining[count:]
+    return batches
+
+
+def plan_stretches(score: ScoreSettings, lengths: np.ndarray, begin: int, end: int) -> list[tuple[range, np.ndarray]]:
+    """Documents `begin` to `end` in stretches, each with the documents that the model scores in its turn.
+
+    Stretches shrink, so that each one's replay hides behind the later ones and little is left at the end. Each
+    passes its longest documents back to the one before it, where they have the time that their many steps take.
+    """
+    batch_size = score.ttt_batch_size
+    bounds = [begin]
+    overlaps = end == len(lengths) and score.scorer_kinds  # an earlier phase hides behind the next one whole
+    while overlaps and end - bounds[-1] >= 2 * batch_size:
+        bounds.append(bounds[-1] + max(batch_size, int(STRETCH_SHARE * (end - bounds[-1]))))
+    stretches = []
+    passed_back = np.zeros(0, np.int64)
+    for first, stop in reversed(list(itertools.pairwise([*bounds, end]))):
+        pool = longest_first(np.concatenate([np.arange(first, stop), passed_back]), lengths)
+        count = 0 if first == begin else min(PASSED_BACK_BATCHES * batch_size, len(pool) // 2)
+        passed_back = pool[:count]
+        stretches.append((range(first, stop), pool[count:]))
+    return stretches[::-1]
+
+
+def plan_schedule(evaluator: Evaluator, lengths: np.ndarray) -> Schedule:
+    schedule = Schedule([], [], [])
+    phase_ends = [end for end in evaluator.phase_ends if end < len(lengths)]
+    for begin, end in itertools.pairwise([0, *phase_ends, len(lengths)]):
+        phase_start = len(schedule.batches)
+        for documents, scored in plan_stretches(evaluator.score, lengths, begin, end):
+            first_job = len(schedule.batches)
+            schedule.batches.extend(plan_batches(evaluator, lengths, scored))
+            schedule.stretches.append(Stretch(documents, range(first_job, len(schedule.batches))))
+        schedule.phases.append(Stretch(range(begin, end), range(phase_start, len(schedule.batches))))
+    return schedule
+
+
+# ---- Watching the work -----------------------------------------------------------------------------------------------
+
+
+class TrainingMonitor:
+    """What happens between two steps: the log, and off the clock, validation and saves."""
+
+    def __init__(
+        self, trainer: Trainer, clock: Clock, validate: Callable[[GPT, bool], Score], signals: Sequence[int]
+    ) -> None:
+        self.trainer = trainer
+        self.clock = clock
+        self.validate = validate
+        self.signals = signals
+        self.saved_at = clock.spent
+
+    def after_step(self, vote: Vote, step_seconds: float, looped: bool, done: bool) -> None:
+        trainer = self.trainer
+        run = trainer.settings.run
+        step = trainer.optimizer.steps
+        iterations = trainer.settings.train.iterations
+        if not math.isfinite(vote.loss):
+            raise RunError(f"The training loss is {vote.loss} at step {step}. Lower the learning rates.")
+        if run.train_log_every and (step % run.train_log_every == 0 or step == 1 or done):
+            self.log_step(vote, step_flops(trainer.settings, looped) / step_seconds)
+        if run.val_loss_every and step % run.val_loss_every == 0:
+            with self.clock.paused():
+                trainer.runtime.log(f"step:{step}/{iterations} {self.validate(trainer.model, looped)}")
+        if not done and (vote.stop or 0 < run.save_every_seconds <= vote.seconds - self.saved_at):
+            with self.clock.paused():
+                self.saved_at = self.clock.spent
+                save_progress(trainer, self.saved_at)
+            if vote.stop:
+                raise Interrupted(f"Stopped by a signal after step {step}, which is saved.")
+        if done and step < iterations:
+            milliseconds = 1000 * vote.seconds
+            trainer.runtime.log(
+                f"stopping_early: wallclock_cap train_time:{milliseconds:.0f}ms step:{step}/{iterations}"
+            )
+
+    def log_step(self, vote: Vote, flops: float) -> None:
+        step = self.trainer.optimizer.steps
+        train = self.trainer.settings.train
+        milliseconds = 1000 * vote.seconds
+        self.trainer.runtime.log(
+            f"step:{step}/{train.iterations} train_loss:{vote.loss:.6f} train_time:{milliseconds:.0f}ms "
+            f"step_avg:{milliseconds / step:.2f}ms tok/s:{step * train.train_batch_tokens / vote.seconds:.0f} "
+            f"peak_share:{flops / self.trainer.peak_flops:.2f}"
+        )
+
+
+class EvalMonitor:
+    """The bar, and the log's account of the evaluation's time. Without a clock it logs nothing."""
+
+    REPORTS_AT = (0.1, 0.5)  # shares of the split replayed
+
+    def __init__(self, passes: np.ndarray, schedule: Schedule, runtime: Runtime, clock: Clock | None) -> None:
+        self.runtime = runtime
+        self.clock = clock
+        self.passes_before = np.cumsum([0, *(passes[batch].sum() for batch in schedule.batches)])  # by job
+        self.reports = list(self.REPORTS_AT)
+        self.started = self.now()
+        self.last_batch_at = self.started
+        quiet = runtime.rank > 0 or None  # None: unless there is a terminal
+        self.bar = tqdm(total=self.passes_before[-1], desc="scoring", unit_scale=True, leave=False, disable=quiet)
+
+    def now(self) -> float:
+        return self.clock.read() if self.clock else 0.0
+
+    def note_batch(self) -> None:
+        self.last_batch_at = self.now()
+
+    def project(self, replay: Replay) -> None:
+        """Log when the whole evaluation should end, once the pace of both the model and the replay is known."""
+        passes_done = self.passes_before[replay.queue.taken()]
+        all_passes = self.passes_before[-1]
+        self.bar.update(passes_done - self.bar.n)
+        targets = len(replay.split.target_bytes)
+        share = replay.replayed / targets
+        if not (self.clock and self.reports and share >= self.reports[0]):
+            return
+        self.reports = [later for later in self.reports if later > share]
+        ranks = self.runtime.world
+        now = self.now()
+        model_spent = ranks * (now - self.started) - replay.seconds  # summed over the ranks
+        model_left = model_spent * (all_passes / passes_done - 1)
+        replay_left = replay.seconds * (1 / share - 1)
+        finish = now + max(replay_left, (model_left + replay_left) / ranks)
+        self.runtime.log(f"eval_projected:{finish:.0f}s passes_a_token:{all_passes / targets:.1f}")
+
+    def close(self, replay: Replay) -> None:
+        self.bar.close()
+        last_forward = max(gather(self.last_batch_at))
+        if self.clock:
+            self.runtime.log(
+                f"eval_stages before_model:{self.started:.2f}s model:{last_forward - self.started:.2f}s "
+                f"after_model:{self.now() - last_forward:.2f}s replay:{replay.seconds:.2f}s"
+            )
+
+
+# ======================================================================================================================
+# 12. Checks of the data
+# ======================================================================================================================
+
+SHARD_MAGIC = (20240520, 1)
+SHARD_HEADER_BYTES = 1024
+MANIFEST_FORMAT = 1
+BYTE_CHECK_TARGETS = 1 << 18  # `golf audit` decodes them all
+
+
+def read_shard(path: Path) -> np.ndarray:
+    """The shard's uint16 values, memory-mapped."""
+    header = np.fromfile(path, "<i4", count=3).tolist()
+    if len(header) < 3 or tuple(header[:2]) != SHARD_MAGIC:
+        raise UserError(f"{path} is not a token shard. Prepare or download the data again.")
+    if path.stat().st_size != SHARD_HEADER_BYTES + 2 * header[2]:
+        raise UserError(f"{path} does not hold the {header[2]} tokens it declares. Prepare or download the data again.")
+    # NumPy's own map would keep the file open, and a data set may have more shards than a process may have files.
+    mapped = torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8)
+    return mapped.numpy()[SHARD_HEADER_BYTES:].view("<u2")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    folder: Path
+    manifest: dict[str, Any]  # empty for shards of other origin
+    tokenizer: sentencepiece.SentencePieceProcessor | None
+    tokenizer_sha256: str | None
+    hosted_val_tokens: int = 0  # what the contest's own manifest gives, for shards in its layout
+    tokenizer_path: str = ""
+
+    def shards(self, kind: str) -> list[np.ndarray]:
+        """The "train", "val" or "val_bytes" shards in order, checked against the manifest."""
+        pattern = re.compile(rf"fineweb_{kind}_\d+\.bin")
+        names = sorted(path.name for path in self.folder.iterdir() if pattern.fullmatch(path.name))
+        listed = {name: entry for name, entry in self.manifest.get("files", {}).items() if pattern.fullmatch(name)}
+        expected = list(listed) if self.manifest else [f"fineweb_{kind}_{n:06d}.bin" for n in range(len(names))]
+        advice = "Prepare or download the data again."
+        if self.manifest or kind != "train":  # any choice of hosted training shards is fair
+            if missing := set(expected) - set(names):
+                raise UserError(f"{self.folder / min(missing)} is missing. {advice}")
+            if unlisted := set(names) - set(expected):
+                raise UserError(f"{self.folder / min(unlisted)} is not in the manifest. {advice}")
+        shards = {name: read_shard(self.folder / name) for name in names}
+        for name, entry in listed.items():
+            # Training shards are hashed as they are searched, which the ranks share.
+            intact = kind == "train" or sha256((self.folder / name).read_bytes()) == entry["sha256"]
+            if len(shards[name]) != entry["tokens"] or not intact:
+                raise UserError(f"{self.folder / name} differs from the manifest. {advice}")
+        return list(shards.values())
+
+    def spellings(self) -> list[bytes]:
+        return token_spellings(self.tokenizer) if self.tokenizer else []
+
+
+def token_spellings(tokenizer: sentencepiece.SentencePieceProcessor) -> list[bytes]:
+    """Each token's bytes, for whatever looks inside tokens. They play no part in BPB's byte count."""
+
+    def spell(token: int) -> bytes:
+        piece = tokenizer.id_to_piece(token)
+        if tokenizer.is_control(token) or tokenizer.is_unknown(token):
+            return b""
+        return bytes.fromhex(piece[3:5]) if tokenizer.is_byte(token) else piece.replace("▁", " ").encode()
+
+    return [spell(token) for token in range(tokenizer.vocab_size())]
+
+
+def is_lossless(tokenizer: sentencepiece.SentencePieceProcessor) -> bool:
+    """The contest's tokenizers are not: they normalise Unicode, and collapse spaces and line breaks."""
+    probe = " a  \t\r\n\x01\u2122e\u0301 "
+    return tokenizer.decode(tokenizer.encode(probe)) == probe
+
+
+def find_shard_folder(data_path: Path) -> Path:
+    def holds_shards(folder: Path) -> bool:
+        return any(folder.glob("fineweb_*.bin"))
+
+    if holds_shards(data_path):
+        return data_path
+    found = sorted(filter(holds_shards, data_path.glob("datasets/[!.]*")))  # hidden ones are still being written
+    if len(found) > 1:
+        raise UserError(f"{data_path} holds several data sets. Set DATA_PATH to one of: {', '.join(map(str, found))}.")
+    if not found:
+        raise UserError(
+            f"There are no shards in DATA_PATH={data_path}. Point DATA_PATH at your data, or make some with "
+            "`python prepare_caseops_data.py --download caseops` (the contest's) or `--demo` (built in)."
+        )
+    return found[0]
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        manifest = json.loads(path.read_bytes())
+        if "format" not in manifest:
+            return {}  # the contest's own, which read_contest_manifest reads
+        if manifest["format"] > MANIFEST_FORMAT:
+            raise UserError(f"{path} was written by a newer release. Update train_gpt.py.")
+        files = {name: {key: entry[key] for key in ("tokens", "sha256")} for name, entry in manifest["files"].items()}
+        tokenizer = {key: str(manifest["tokenizer"][key]) for key in ("file", "sha256")}
+        return {"files": files, "tokenizer": tokenizer, "val": dict(manifest.get("val", {}))}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged ({error!r}). Prepare or download the data again.") from None
+
+
+def read_contest_manifest(folder: Path) -> tuple[Path | None, int]:
+    """The tokenizer and the number of validation tokens, if the contest's own manifest lists this folder."""
+    folder = Path(os.path.abspath(folder))
+    root = folder.parent.parent if folder.parent.name == "datasets" else folder
+    for path in filter(Path.exists, (folder / "manifest.json", root / "manifest.json")):
+        with refusing(f"{path} is damaged", "Download it again"):
+            manifest = json.loads(path.read_bytes())
+            models = {entry["name"]: entry.get("model_path") for entry in manifest.get("tokenizers", [])}
+            for entry in manifest.get("datasets", []):
+                if entry["name"] == folder.name:
+                    model = models.get(entry.get("tokenizer_name"))
+                    return root / model if model else None, int(entry["stats"]["tokens_val"])
+    return None, 0
+
+
+def open_dataset(run: RunSettings) -> Dataset:
+    folder = find_shard_folder(Path(run.data_path))
+    manifest = read_manifest(folder / "manifest.json")
+    listed = manifest.get("tokenizer", {})
+    named, hosted_val_tokens = (folder / listed["file"], 0) if manifest else read_contest_manifest(folder)
+    if run.tokenizer_path:
+        path = Path(run.tokenizer_path)
+    elif named and named.exists():
+        path = named
+    else:
+        return Dataset(folder, manifest, None, listed.get("sha256"), hosted_val_tokens)
+    model = path.read_bytes()
+    if listed and sha256(model) != listed["sha256"]:
+        raise UserError(f"{path} is not the tokenizer that made {folder}. Use that one, or prepare the data again.")
+    tokenizer = sentencepiece.SentencePieceProcessor()
+    try:
+        tokenizer.load_from_serialized_proto(model)
+    except (RuntimeError, ValueError):
+        raise UserError(f"{path} is not a SentencePiece model. Set TOKENIZER_PATH to the .model file.") from None
+    return Dataset(folder, manifest, tokenizer, sha256(model), hosted_val_tokens, str(path))
+
+
+def check_vocabulary(largest_id: int, vocab_size: int, folder: Path) -> None:
+    if largest_id >= vocab_size:
+        raise UserError(
+            f"{folder} holds token {largest_id}, but the vocabulary has {vocab_size}. Use its own tokenizer."
+        )
+
+
+def load_validation(dataset: Dataset, vocab_size: int) -> Split:
+    shards = dataset.shards("val")
+    sidecars = dataset.shards("val_bytes")
+    if sum(map(len, shards)) < 2:
+        raise UserError(f"{dataset.folder} holds no validation tokens. Prepare or download the data again.")
+    tokens = np.concatenate(shards)
+    if tokens[0] != BOS:
+        raise UserError(f"The validation shards in {dataset.folder} do not start with BOS ({BOS}). Prepare them again.")
+    check_vocabulary(int(tokens.max()), vocab_size, dataset.folder)
+    whole = dataset.hosted_val_tokens in (0, len(tokens))
+    if sidecars:
+        if list(map(len, sidecars)) != list(map(len, shards)):
+            raise UserError(f"The sidecars in {dataset.folder} do not match its validation shards. Prepare them again.")
+        return Split(tokens, np.concatenate(sidecars)[1:], whole)
+    if dataset.tokenizer is None:
+        raise UserError(f"{dataset.folder} has no sidecars, so counting bytes needs the tokenizer. Set TOKENIZER_PATH.")
+    if any("\ue001" in dataset.tokenizer.id_to_piece(i) for i in range(dataset.tokenizer.vocab_size())):
+        raise UserError("This is a CaseOps tokenizer, whose shards need their sidecars, fineweb_val_bytes_*.bin.")
+    target_bytes = piece_bytes(dataset.tokenizer, tokens)
+    if not dataset.manifest and tokens.max() < vocab_size // 2:  # BPE gives single letters the highest ids
+        raise UserError(f"{dataset.folder} was made with a smaller tokenizer than this one. Correct TOKENIZER_PATH.")
+    return Split(tokens, target_bytes, whole)
+
+
+def check_piece_bytes(dataset: Dataset, split: Split) -> None:
+    """The contest's count flatters a tokenizer that spells a space as the three bytes of U+2581, as #755's did."""
+    if dataset.tokenizer is None or any(dataset.folder.glob("fineweb_val_bytes_*.bin")):
+        return
+    head = split.head(0, BYTE_CHECK_TARGETS)
+    texts = dataset.tokenizer.decode([document.tolist() for document in np.split(head.tokens, head.starts[1:])])
+    decoded = sum(len(text.replace("▁", " ").encode()) for text in texts)
+    counted = int(head.target_bytes.sum(dtype=np.int64))
+    if counted > decoded:
+        raise UserError(
+            f"This tokenizer's pieces count {counted} bytes for {decoded} bytes of text in {dataset.folder}, so BPB "
+            "would be too low. Use a tokenizer with a piece for the space, U+2581."
+        )
+
+
+# ---- Validation text in the training shards --------------------------------------------------------------------------
+# Texts are compared by their letters: their bytes in lower case, without spaces, punctuation and case markers. So line
+# breaks and the way that a word is cut into tokens do not matter. A shingle (Broder, 1997) is SHINGLE_LETTERS letters
+# that begin and end where tokens do. A training document copies a validation document if the two have the same
+# letters, or share half the shingles of either, or a passage's worth. Boilerplate shingles are not counted.
+
+SHINGLE_LETTERS = 48  # about ten words
+PASSAGE_LETTERS = 512
+BOILERPLATE_DOCUMENTS = 3  # a shingle in so many validation documents is boilerplate
+NOT_LETTERS = re.compile(rb"[\s!-/:-@\[-`{-~]|\xee\x80[\x81-\x84]")
+UNSAMPLED_TOKENS = 1 << 23  # of a larger split, only the shingles with low keys are kept
+SCAN_BLOCK_TOKENS = 1 << 22
+# Crawls hold natural duplicates. More than this is a wrong split.
+MOST_LEAKED_DOCUMENTS = 0.05
+MOST_LEAKED_TEXT = 0.10
+
+# A run of letters has the hash: sum of letter * HASH_MULTIPLIER^(letters after it), modulo 2^64. A token's
+# power is HASH_MULTIPLIER^letters.
+SPELT_TOKEN = np.dtype([("hash", "u8"), ("power", "u8"), ("letters", "u8")])
+SHINGLE_POWER = np.uint64(pow(int(HASH_MULTIPLIER), SHINGLE_LETTERS, 2**64))
+
+
+@jit()
+def hash_shingles(tokens: np.ndarray, starts: np.ndarray, spelt: np.ndarray, largest_key: np.uint64) -> tuple:
+    """The shingles' keys and last positions. Each document also gets a key for all its letters, at its BOS.
+
+    `starts` are the positions of BOS. A key is the difference of the running hashes at the shingle's two ends.
+    Indices are unsigned, since numba checks a signed one for being negative.
+    """
+    keys = np.empty(len(tokens) + 2, np.uint64)
+    positions = np.empty(len(keys), np.int32)
+    # What stood at recent ends of tokens, by their count of letters modulo 256.
+    earlier_hashes = np.zeros(256, np.uint64)
+    earlier_letters = np.zeros(256, np.uint64)
+    count = letters = np.uint64(0)
+    for document in range(len(starts) + 1):  # the first is what comes before any BOS
+        start = starts[document - 1] if document else 0
+        end = starts[document] if document < len(starts) else len(tokens)
+        running = np.uint64(0)
+        letters += np.uint64(256)  # out of reach of the last document's ends
+        for position in range(start, end):
+            token = spelt[tokens[np.uint64(position)]]
+            running = running * token["power"] + token["hash"]
+            letters += token["letters"]
+            earlier_hashes[np.uint8(letters)] = running
+            earlier_letters[np.uint8(letters)] = letters
+            # Written at every token and kept by moving on, since a branch here would often be mispredicted.
+            back = letters - np.uint64(SHINGLE_LETTERS)
+            key = running - earlier_hashes[np.uint8(back)] * SHINGLE_POWER
+            keys[count] = key
+            positions[count] = position
+            count += np.uint64((earlier_letters[np.uint8(back)] == back) & (key <= largest_key))
+        keys[count] = extend_key(running, 0)
+        positions[count] = start
+        count += np.uint64(document > 0 and running != 0)
+    return keys[:count], positions[:count]
+
+
+@jit()
+def cover_shingles(tokens: np.ndarray, spelt: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """For each token, whether it is in one of the shingles or documents that hash_shingles put at these positions."""
+    covered = np.zeros(len(tokens), np.bool_)
+    for position in positions:
+        if tokens[position] == BOS:
+            while position + 1 < len(tokens) and tokens[position + 1] != BOS:
+                position += 1
+                covered[position] = True
+        else:
+            letters = np.int64(0)
+            while letters < SHINGLE_LETTERS:
+                covered[position] = True
+                letters += np.int64(spelt[tokens[position]]["letters"])
+                position -= 1
+    return covered
+
+
+class ValidationIndex:
+    """The shingles of a validation split, by key."""
+
+    def __init__(self, tokens: np.ndarray, spellings: Sequence[bytes]) -> None:
+        self.tokens = tokens
+        self.spelt = np.zeros(1 << 16, SPELT_TOKEN)
+        for token, spelling in enumerate(spellings):
+            letters = NOT_LETTERS.sub(b"", spelling).lower()
+            hashed = functools.reduce(lambda total, letter: total * int(HASH_MULTIPLIER) + letter + 1, letters, 0)
+            self.spelt[token] = (hashed % 2**64, int(HASH_MULTIPLIER) ** len(letters) % 2**64, len(letters))
+        self.largest_key = np.uint64((2**64 - 1) // math.ceil(len(tokens) / UNSAMPLED_TOKENS))
+        starts = np.flatnonzero(tokens == BOS).astype(np.int32)
+        keys, self.positions = hash_shingles(tokens, starts, self.spelt, self.largest_key)
+        documents = np.searchsorted(starts, self.positions, "right") - 1
+        self.shingles_by_document = np.bincount(documents, minlength=len(starts))
+        letters_a_token = self.spelt["letters"][tokens[:: 1 + len(tokens) // 2**20]].mean()
+        shingles_a_letter = len(keys) / max(1, letters_a_token * len(tokens))
+        self.passage_shingles = (PASSAGE_LETTERS - SHINGLE_LETTERS) * shingles_a_letter
+
+        # An entry for each different key. Its owner is the first document that holds it.
+        self.keys, first_rows, self.entries = np.unique(keys, return_index=True, return_inverse=True)
+        self.owners = documents[first_rows]
+        self.is_document = tokens[self.positions[first_rows]] == BOS
+        holdings = np.sort(self.entries * len(starts) + documents)
+        holders = np.bincount(holdings[np.diff(holdings, prepend=-1) > 0] // len(starts))
+        self.is_sought = (holders < BOILERPLATE_DOCUMENTS) | self.is_document
+        # By some of a key's bits: whether it may be sought. It spares 31 of 32 other keys the binary search.
+        self.filter = np.zeros(32 << len(self.keys).bit_length(), bool)
+        self.filter[self.filter_slots(self.keys[self.is_sought])] = True
+
+    def filter_slots(self, keys: np.ndarray) -> np.ndarray:
+        return (keys.view(np.int64) >> 24) & (len(self.filter) - 1)  # the low bits are poorly mixed
+
+    def copies_in(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each shingle that some document of `tokens` copies: that document's number, from 1, and its entry."""
+        starts = np.flatnonzero(tokens == BOS).astype(np.int32)
+        keys, positions = hash_shingles(tokens, starts, self.spelt, self.largest_key)
+        rows = np.flatnonzero(self.filter.take(self.filter_slots(keys)))
+        rows = rows[keys[rows].argsort()]  # in order, the searches find their way in the CPU's cache
+        entries = np.searchsorted(self.keys, keys[rows]).clip(max=len(self.keys) - 1)
+        found = (self.keys[entries] == keys[rows]) & self.is_sought[entries]
+        entries = entries[found]
+
+        sources = np.searchsorted(starts, positions[rows[found]], "right")  # 0 before the first BOS
+        source_shingles = np.diff(np.searchsorted(positions, starts), prepend=0, append=len(keys))
+        owners = self.owners[entries]
+        pairs = sources * len(self.shingles_by_document) + owners
+        _, pair_numbers, shared = np.unique(pairs, return_inverse=True, return_counts=True)
+        half_of_either = np.minimum(source_shingles[sources], self.shingles_by_document[owners]) / 2
+        is_copy = shared[pair_numbers] >= np.minimum(half_of_either, self.passage_shingles)
+        is_copy |= self.is_document[entries]
+        return sources[is_copy], entries[is_copy]
+
+    def covered_tokens(self, entries: np.ndarray) -> np.ndarray:
+        return cover_shingles(self.tokens, self.spelt, self.positions[np.isin(self.entries, entries, kind="table")])
+
+
+class BlockScan(NamedTuple):
+    """Of SCAN_BLOCK_TOKENS training tokens. A document that two blocks share counts as two."""
+
+    sha256: str
+    copied_entries: np.ndarray
+    has_documents: bool
+    largest_token: int
+
+
+def block_starts(shards: Sequence[np.ndarray]) -> range:
+    return range(0, sum(map(len, shards)), SCAN_BLOCK_TOKENS)
+
+
+def read_block(shards: Sequence[np.ndarray], start: int) -> np.ndarray:
+    return read_wrapping(shards, start, min(SCAN_BLOCK_TOKENS, sum(map(len, shards)) - start))
+
+
+def scan_block(tokens: np.ndarray, index: ValidationIndex) -> BlockScan:
+    _, entries = index.copies_in(tokens)
+    return BlockScan(sha256(tokens), entries.astype(np.int32), BOS in tokens, int(tokens.max()))
+
+
+class TrainingData(NamedTuple):
+    """Which training tokens these are, and how much of one validation split they hold."""
+
+    train_sha256: str
+    leaked_documents: int  # of which half the bytes or more are copied
+    leaked_share: float  # of the validation bytes
+
+    @staticmethod
+    def total(scans: Sequence[BlockScan], index: ValidationIndex, split: Split) -> TrainingData:
+        entries = np.concatenate([scan.copied_entries for scan in scans])
+        leaked_bytes = split.target_bytes * index.covered_tokens(entries)[1:]
+        leaked = np.add.reduceat(leaked_bytes, split.starts, dtype=np.uint32)
+        sizes = np.add.reduceat(split.target_bytes, split.starts, dtype=np.uint32)
+        return TrainingData(
+            train_sha256=sha256("".join(scan.sha256 for scan in scans).encode()),  # the same for any cut into shards
+            leaked_documents=int((leaked >= sizes.clip(1) / 2).sum()),
+            leaked_share=float(leaked.sum() / sizes.sum()),
+        )
+
+    def is_wrong_split(self, documents: int) -> bool:
+        return self.leaked_documents > MOST_LEAKED_DOCUMENTS * documents or self.leaked_share > MOST_LEAKED_TEXT
+
+
+def check_training_shards(dataset: Dataset, split: Split, vocab_size: int, runtime: Runtime) -> TrainingData:
+    """Refuse shards that do not fit the model, or that hold the validation split."""
+    with agreed():
+        shards = dataset.shards("train")
+    index = ValidationIndex(split.tokens, dataset.spellings())
+    starts = block_starts(shards)
+    own = {start: scan_block(read_block(shards, start), index) for start in starts[runtime.rank :: runtime.world]}
+    by_start = {start: scan for of_rank in gather(own) for start, scan in of_rank.items()}
+    scans = [by_start[start] for start in starts]
+    if not any(scan.has_documents for scan in scans):
+        raise UserError(f"{dataset.folder} holds no training documents that start with BOS ({BOS}). Prepare it again.")
+    check_vocabulary(max(scan.largest_token for scan in scans), vocab_size, dataset.folder)
+    found = TrainingData.total(scans, index, split)
+    if found.is_wrong_split(len(split.starts)):
+        raise UserError(
+            f"{found.leaked_documents} of {len(split.starts)} validation documents are also in the training shards of "
+            f"{dataset.folder}, and {found.leaked_share:.1%} of the validation text, so any score would be a phantom. "
+            "Prepare the data again with prepare_caseops_data.py."
+        )
+    return found
+
+
+# ======================================================================================================================
+# 13. Checks of stored files
+# ======================================================================================================================
+
+CHECKPOINT_FORMAT = 1
+# So that no file can ask for absurd memory.
+MOST_WEIGHTS = 2**28
+MOST_VISITS = 4096
+MOST_HEADER_BYTES = 2**24
+LEAST_BITS = 2  # a weight; below this no model is worth its training
+
+
+def require(holds: object, part: str) -> None:
+    if not holds:
+        raise ValueError(f"bad {part}")
+
+
+@contextlib.contextmanager
+def refusing(trouble: str, advice: str) -> Iterator[None]:
+    """Around a parser. The libraries under it raise errors of every kind on bad input."""
+    try:
+        yield
+    except ForeignFile:
+        raise
+    except Exception as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0][:120]
+        raise UserError(f"{trouble} ({cause or type(error).__name__}). {advice}.") from None
+
+
+def read_metadata(stored: Mapping[str, Any], file: str) -> ModelMetadata:
+    """Its settings get the checks that variables get. It has no say in where a run writes."""
+    metadata = ModelMetadata(**stored)
+    require(type(metadata.steps) is int and type(metadata.looped) is bool, "card")
+    require(type(metadata.tokenizer_sha256 or "") is str, "card")
+    if unknown := [name for name in metadata.settings if name not in DECLARED]:
+        raise ForeignFile(
+            f"{file} was made with the setting {', '.join(map(repr, unknown))[:100]}, which this train_gpt.py lacks, "
+            "so it might be scored as another model. Use the script that made it."
+        )
+    texts = {name: str(metadata.settings.get(name, "")) for name in Settings().stored()}
+    settings = {name: parse_setting(name, text) for name, text in texts.items() if text}
+    return dataclasses.replace(metadata, settings=settings)
+
+
+def weight_shapes(config: ModelSettings) -> dict[str, tuple[int, ...]]:
+    """The shapes of a model's weights, unless it is one that no file may hold."""
+    visits = config.num_layers * (1 + config.num_loops)
+    rows = config.vocab_size + visits + config.num_layers * (4 * config.model_dim + 2 * config.mlp_dim)
+    rotary_table = 8 * MAX_CONTEXT * config.rope_dims
+    if visits > MOST_VISITS or rows * (config.model_dim + config.ve_dim) + rotary_table > MOST_WEIGHTS:
+        raise UserError(f"The model is too large: at most about {MOST_WEIGHTS} weights and {MOST_VISITS} layer visits.")
+    return {name: tuple(weight.shape) for name, weight in GPT(config, torch.float32, Kernels()).state_dict().items()}
+
+
+def save_tensors(content: Mapping[str, Any]) -> memoryview:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    return buffer.getbuffer()
+
+
+def load_tensors(content: bytes) -> dict[str, Any]:
+    """torch.load, with the checks that it skips, and with no way to run code."""
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    require(sum(member.file_size for member in archive.infolist()) <= len(content), "sizes")  # none is deflated
+    require(not archive.testzip(), "checksum")
+    return dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
+
+
+def encode_checkpoint(checkpoint: Checkpoint) -> memoryview:
+    stored = {"format": CHECKPOINT_FORMAT, "card": vars(checkpoint.metadata), **vars(checkpoint)}
+    del stored["metadata"]
+    return save_tensors(stored)
+
+
+def decode_checkpoint(content: bytes, file: str) -> Checkpoint:
+    with refusing(f"{file} is damaged or is not a checkpoint", "Use a run's checkpoint.pt"):
+        stored = load_tensors(content)
+        if stored.pop("format") > CHECKPOINT_FORMAT:
+            raise ForeignFile(f"{file} was written by a newer release. Update train_gpt.py.")
+        checkpoint = Checkpoint(read_metadata(stored.pop("card"), file), **stored)
+        of_weights = weight_shapes(checkpoint.metadata.config)
+        of_hessians = hessian_shapes(of_weights, with_gradients="embedding:output" in checkpoint.hessians)
+        for tensors, shapes in ((checkpoint.weights, of_weights), (checkpoint.hessians, of_hessians)):
+            require({name: tensor.shape for name, tensor in tensors.items()} == shapes, "shapes")
+            require(sum(tensor.nbytes for tensor in tensors.values()) <= len(content), "sizes")
+            require(all(x.dtype == torch.float32 and x.isfinite().all() for x in tensors.values()), "values")
+        require(math.isfinite(checkpoint.train_seconds), "clock")
+        return checkpoint
+
+
+def check_index(index: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Hold every declared size against the model's, before any memory is spent on it."""
+    declared = [entry["shape"] for entry in index.values()]
+    require(all(type(length) is int and length >= 0 for shape in declared for length in shape), "sizes")
+    require(sum(map(math.prod, declared)) <= 5 * sum(map(math.prod, shapes.values())), "sizes")  # 4 at LQER's full rank
+    for key, entry in index.items():
+        name, _, part = key.partition(":")
+        if name == "stream":
+            continue
+        whole = shapes[name]
+        found = tuple(entry["shape"])
+        rank = min(*found, *whole)  # of a correction
+        allowed = {"": whole, "codes": whole, "left": (whole[0], rank), "right": (rank, whole[-1])}
+        allowed |= {scale: whole[:1] if scale.startswith("row") else whole[1:] for scale in LOG_SCALE_PARTS}
+        require(part.endswith("step") or found == allowed[part], f"shape of {key}")
+
+
+def unpack_body(body: bytes, file: str = "The artifact") -> tuple[ModelMetadata, Arrays]:
+    """The inverse of pack_artifact, after its FILE_HEAD."""
+    (compressed_bytes,) = struct.unpack_from("<I", body)
+    coded = body[4 + compressed_bytes :]
+    xz = lzma.LZMADecompressor(memlimit=4 * MOST_HEADER_BYTES)
+    text, _, byte_planes = xz.decompress(body[4 : 4 + compressed_bytes], MOST_HEADER_BYTES).partition(b"\0")
+    require(xz.eof, "header")
+    header = json.loads(text)
+    metadata = read_metadata(header["card"], file)
+    index = header["arrays"]
+    check_index(index, weight_shapes(metadata.config))
+
+    floats = np.frombuffer(byte_planes, np.uint8).reshape(2, -1).T.copy().view("<f2").ravel()
+    uses_zstd = any("zstd" in entry for entry in index.values())
+    zstd = zstandard.ZstdDecompressor().stream_reader(coded)
+    ans = constriction.stream.stack.AnsCoder(np.frombuffer(b"" if uses_zstd else coded, "<u4").astype(np.uint32))
+    arrays = {}
+    for key, entry in index.items():
+        count = math.prod(entry["shape"])
+        if "counts" in entry:
+            symbols = ans.decode(entropy_model(entry["counts"]), count)
+            require(np.bincount(symbols).tolist() == entry["counts"], "codes, or a constriction other than 0.5")
+            values = (symbols + entry["lowest"]).astype(np.int16)
+        elif "zstd" in entry:
+            values = np.frombuffer(zstd.read(count), np.int8)
+        else:
+            values = floats[:count]
+            floats = floats[count:]
+        arrays[key] = values.reshape(entry["shape"])
+    require(ans.is_empty() and not len(floats), "length")
+    return metadata, arrays
+
+
+class DecodedArtifact(NamedTuple):
+    metadata: ModelMetadata
+    arrays: Arrays  # as they were stored
+    weights: dict[str, Tensor]
+
+
+def decode_artifact(content: bytes, file: str = "The artifact") -> DecodedArtifact:
+    if len(content) < FILE_HEAD.size or not content.startswith(ARTIFACT_MAGIC):
+        raise UserError(f"{file} is not an artifact. Use a run's model.golf.")
+    _, version, digest = FILE_HEAD.unpack_from(content)
+    body = content[FILE_HEAD.size :]
+    if not 1 <= version <= ARTIFACT_FORMAT:
+        raise UserError(f"{file} has format {version}: it is damaged, or needs a newer train_gpt.py.")
+    with refusing(f"{file} is damaged", "Copy it again, or export the checkpoint again"):
+        require(hashlib.sha256(body).digest() == digest, "checksum")
+        metadata, arrays = unpack_body(body, file)
+        with np.errstate(over="raise", invalid="raise"):
+            weights = dequantize(arrays)
+        require({name: weight.shape for name, weight in weights.items()} == weight_shapes(metadata.config), "shapes")
+        require(all(weight.isfinite().all() for weight in weights.values()), "values")
+        return DecodedArtifact(metadata, arrays, weights)
+
+
+# ======================================================================================================================
+# 14. Fast paths
+# ======================================================================================================================
+# ---- Compiling -------------------------------------------------------------------------------------------------------
+
+
+def training_kernels(runtime: Runtime, rows: RowShape, compiled: bool) -> Kernels:
+    if not compiled or runtime.flash:
+        return runtime.kernels
+    if not runtime.on_gpu and rows.max_seqlen <= 512:
+        return runtime.kernels._replace(attention=banded_attention)
+    # The reference loops over documents on the host, so it stays outside the graph.
+    return runtime.kernels._replace(attention=torch.compiler.disable(reference_attention))
+
+
+def compile_row_loss(model: GPT, runtime: Runtime, compiled: bool) -> Callable[[Row, tuple[int, ...]], Tensor]:
+    """With a flash kernel, one graph for each order of visits. Otherwise one for each kind of layer, which is quick."""
+    run_layer = Layer.forward
+    summed_loss = model.summed_loss
+    if compiled and not runtime.flash:
+        run_layer = torch.compile(run_layer, dynamic=False)
+        summed_loss = torch.compile(summed_loss, dynamic=False)
+
+    def row_loss(row: Row, visits: tuple[int, ...]) -> Tensor:
+        return summed_loss(model(row.ids, row.layout, visits, run_layer=run_layer), row.targets)
+
+    return torch.compile(row_loss, dynamic=False, fullgraph=True) if compiled and runtime.flash else row_loss
+
+
+class TTTCompiler:
+    """All that is compiled in the evaluation: the adapters' step, and each kind of layer at any batch and window."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        compiled: Any = functools.partial(torch.compile, dynamic=True, fullgraph=True)
+        self.layer = compiled(Layer.forward) if enabled else Layer.forward
+        self.adapter_step = compiled(adapter_step) if enabled else adapter_step
+
+    def run_layer(
+        self, layer: Layer, x: Tensor, lane: MLPLane | None, shared: SharedInputs, attached: Attachments
+    ) -> tuple[Tensor, Tensor | None]:
+        """Sizes of 1 and inputs without a gradient would each need another graph, so the compiler meets none."""
+        if not (self.enabled and torch.is_grad_enabled()) or 1 in (*x.shape, shared.layout.cached):
+            return layer.forward(x, lane, shared, attached)
+        return self.layer(layer, x if x.requires_grad else x.detach().requires_grad_(), lane, shared, attached)
+
+    def warm_up(self, evaluator: Evaluator) -> str:
+        """Take a step of the largest sizes, since kernels are tuned for the first they meet. Return why it failed."""
+        if not self.enabled:
+            return ""
+        torch.fx.experimental._config.use_duck_shape = False  # or sizes that are equal by chance stay tied
+        score = evaluator.score
+        window = evaluator.window
+        full_batch = np.full(score.ttt_batch_size, window)
+        rows = max(2, len(plan_batches(evaluator, full_batch, np.arange(len(full_batch)))[0]))
+        chunk_size = max(2, min(window // 2, score.ttt_chunk_size))
+        uncached = max(2, min(window, evaluator.recompute + chunk_size))
+        steps = [(uncached, chunk_size)]  # tokens read and scored
+        if score.ttt_uses_kv_cache:  # keys from the cache make another graph
+            longer = min(window, 2 * uncached)
+            steps.append((longer, longer - uncached))
+        failure = ""
+        try:
+            reader = DocumentReader(evaluator, range(rows))
+            for read, scored in steps:
+                ids = torch.zeros(rows, read, dtype=torch.long, device=evaluator.runtime.device)
+                reader.learn(reader.predict(ids, scored), ids[:, :scored])
+        except Exception as error:  # whatever a compiler or a driver may raise
+            failure = repr(error)[:500]
+        return first_failure(failure)
+
+
+def warm_up_evaluator(evaluator: Evaluator) -> None:
+    """Compile the scorers' loops and TTT, on synthetic tokens. It leaves no state."""
+    runtime = evaluator.runtime
+    if runtime.rank == 0:
+        vocab_size = evaluator.model.config.vocab_size
+        tokens = synthetic_tokens(65, vocab_size, document_length=64)
+        uniform = torch.zeros(64, vocab_size, device=runtime.device).log_softmax(1)
+        evaluator.make_scorers(64).score(Span(tokens[:-1], tokens[1:, None]), uniform)
+    if failure := evaluator.compiler.warm_up(evaluator):
+        runtime.log(f"ttt_compile:unavailable ({failure})")
+        # The training is paid for, and a slow score is better than none.
+        evaluator.compiler = TTTCompiler(enabled=False)
+
+
+# ---- Attention -------------------------------------------------------------------------------------------------------
+
+
+def banded_attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) -> Tensor:
+    """For a compiled CPU step with short segments: each tile of queries meets the band of keys that it can reach."""
+    tile = 64
+    tokens = q.size(1)
+    groups = k.size(2)
+    tiles = math.ceil(tokens / tile)
+    tiles_back = math.ceil((layout.max_seqlen - 1) / tile)
+    padding = -tokens % tile
+
+    def in_tiles(x: Tensor, tiles_before: int) -> Tensor:
+        """[G, tiles, tile * heads in a group, E]"""
+        x = F.pad(x[0], (0, 0, 0, 0, tiles_before * tile, padding)).unflatten(1, (groups, -1))
+        return x.transpose(0, 1).reshape(groups, tiles_before + tiles, -1, x.size(-1))
+
+    def in_bands(x: Tensor) -> Tensor:
+        return torch.cat([in_tiles(x, tiles_back)[:, i : i + tiles] for i in range(tiles_back + 1)], 2)
+
+    keys = in_bands(k)
+    values = in_bands(v)
+    scores = (in_tiles(q * q.size(-1) ** -0.5, 0) @ keys.mT).unflatten(2, (tile, -1))
+    distance = tiles_back * tile + torch.arange(tile)[:, None, None] - torch.arange(keys.size(2))
+    reach = F.pad(layout.positions, (0, padding)).view(tiles, tile, 1, 1)  # back to the segment's start
+    weights = scores.float().masked_fill((distance < 0) | (distance > reach), -1e30).softmax(-1)
+    heads = weights.to(q.dtype).flatten(2, 3) @ values
+    return heads.unflatten(2, (tile, -1)).permute(1, 2, 0, 3, 4).reshape(1, -1, *q.shape[2:])[:, :tokens]
+
+
+def flash3_attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) -> Tensor:
+    """FlashAttention-3 (Shah and others, 2024)."""
+    import flash_attn_interface
+
+    if layout.cu_seqlens is None:
+        return flash_attn_interface.flash_attn_func(q, k, v, causal=True)
+    return flash_attn_interface.flash_attn_varlen_func(
+        q[0],
+        k[0],
+        v[0],
+        cu_seqlens_q=layout.cu_seqlens,
+        cu_seqlens_k=layout.cu_seqlens,
+        max_seqlen_q=layout.max_seqlen,
+        max_seqlen_k=layout.max_seqlen,
+        causal=True,
+    )[None]
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) -> Tensor:
+    """The operator under torch's varlen_attn, which torch 2.9 lacks and whose signature changes with each release."""
+    if layout.cu_seqlens is None:
+        return causal_attention(q, k, v)  # dense SDPA picks the flash kernel itself
+    segments = (layout.cu_seqlens, layout.cu_seqlens, layout.max_seqlen, layout.max_seqlen)
+    heads = torch.ops.aten._flash_attention_forward(
+        q[0], k[0], v[0], *segments, dropout_p=0.0, is_causal=True, return_debug_mask=False
+    )[0]
+    return heads[None]
+
+
+# ---- Triton kernels --------------------------------------------------------------------------------------------------
+
+
+def up_kernel(
+    a: tl.tensor, b: tl.tensor, hidden: tl.tensor, out: tl.tensor, K: tl.constexpr, BACKWARD: tl.constexpr
+) -> None:
+    """Forward, out = leaky_relu(a b', 0.5)^2. Backward, out = a b' times that function's slope, which `hidden` gives.
+
+    The slope needs the sign of the activation's input. That rides in hidden's last bit, which saves storing the input.
+    """
+    M: tl.constexpr = out.block_shape[0]
+    N: tl.constexpr = out.block_shape[1]
+    LAST_BIT: tl.constexpr = 1 << (32 - out.dtype.primitive_bitwidth)  # of a stored value, seen as float32
+    tiles_across = tl.cdiv(out.shape[1], N)
+    tiles = tl.cdiv(out.shape[0], M) * tiles_across
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        row = tile // tiles_across * M
+        column = tile % tiles_across * N
+        y = tl.zeros((M, N), tl.float32)
+        for k in range(0, K, a.block_shape[1]):
+            y = tl.dot(a.load([row, k]), b.load([column, k]).T, y)
+        if BACKWARD:
+            # The slope is 2 x for x > 0 and x / 2 below: 2 sqrt(h) and -sqrt(h).
+            h = hidden.load([row, column]).to(tl.float32)
+            was_negative = (h.to(tl.int32, bitcast=True) & LAST_BIT) != 0
+            y *= tl.sqrt(h) * tl.where(was_negative, -1.0, 2.0)
+        else:
+            sign = tl.where(y < 0, LAST_BIT, 0)
+            leaky = tl.maximum(y, 0.5 * y)
+            # Round to the nearest value whose last bit is the sign.
+            nearest = ((leaky * leaky).to(tl.int32, bitcast=True) + LAST_BIT - sign) & -(2 * LAST_BIT)
+            y = (nearest | sign).to(tl.float32, bitcast=True)
+        out.store([row, column], y.to(out.dtype))
+
+
+def loss_kernel(
+    raw: tl.tensor,
+    targets: tl.tensor,
+    losses: tl.tensor,
+    grad: tl.tensor,
+    CAP: tl.constexpr,
+    V: tl.constexpr,
+    W: tl.constexpr,
+) -> None:
+    """reference_loss for one row, held in registers. W is V rounded up to a power of 2."""
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.arange(0, W)
+    inside = token < V
+    target = tl.load(targets + row).to(tl.int32)
+    real = (target >= 0).to(tl.float32)
+    raw_logits = tl.load(raw + row * V + token, inside, 0).to(tl.float32)
+    tanh = 1 - tl.fdiv(2.0, 1 + tl.exp(raw_logits * (2 / CAP)))
+    logits = tl.where(inside, CAP * tanh, -1e30)
+    logits -= tl.max(logits)
+    odds = tl.exp(logits)
+    total = tl.sum(odds)
+    tl.store(losses + row, real * (tl.log(total) - tl.sum(tl.where(token == target, logits, 0))))
+    slope = (odds * (real / total) - tl.where(token == target, 1.0, 0.0)) * (1 - tanh * tanh)
+    tl.store(grad + row * V + token, slope.to(grad.dtype.element_ty), inside)
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+UP_TILINGS = {False: Tiling(128, 256, 64, 8, 3), True: Tiling(128, 128, 64, 8, 4)}  # by BACKWARD
+
+
+@functools.cache
+def triton_kernels() -> dict[str, Any]:
+    """The fast `mlp` and `loss`. They launch through custom operators, which torch.compile leaves whole."""
+    global tl
+    import triton
+    import triton.language as tl
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    run_up = triton.jit(up_kernel)
+    run_loss = triton.jit(loss_kernel)
+
+    @torch.library.custom_op("golf::up", mutates_args=(), schema="(Tensor a, Tensor b, Tensor? hidden) -> Tensor")
+    def up(a: Tensor, b: Tensor, hidden: Tensor | None) -> Tensor:
+        out = a.new_empty(len(a), len(b))
+        backward = hidden is not None
+        tiling = UP_TILINGS[backward]
+        out_tile = [tiling.rows, tiling.columns]
+        run_up[(Runtime.multiprocessors(a.device),)](
+            TensorDescriptor.from_tensor(a.contiguous(), [tiling.rows, tiling.depth]),
+            TensorDescriptor.from_tensor(b.contiguous(), [tiling.columns, tiling.depth]),
+            TensorDescriptor.from_tensor(out if hidden is None else hidden.contiguous(), out_tile),
+            TensorDescriptor.from_tensor(out, out_tile),
+            a.size(1),
+            backward,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+        return out
+
+    loss_schema = "(Tensor x, Tensor t, float cap) -> (Tensor, Tensor)"
+
+    @torch.library.custom_op("golf::loss", mutates_args=(), schema=loss_schema)
+    def loss(raw: Tensor, targets: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+        rows, vocab_size = raw.shape
+        losses = raw.new_empty(rows, dtype=torch.float32)
+        grad = raw.new_empty(raw.shape)
+        width = triton.next_power_of_2(vocab_size)
+        run_loss[(rows,)](raw.contiguous(), targets.contiguous(), losses, grad, cap, vocab_size, width, num_warps=8)
+        return losses, grad
+
+    up.register_fake(lambda a, b, hidden: a.new_empty(a.size(0), b.size(0)))
+    loss.register_fake(lambda raw, *_: (raw.new_empty(raw.size(0), dtype=torch.float32), raw.new_empty(raw.shape)))
+    return {"mlp": fused_mlp, "loss": torch.ops.golf.loss.default}
+
+
+class FusedMLP(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        hidden = torch.ops.golf.up(x.flatten(0, -2), up, None)
+        ctx.save_for_backward(x, up, down, hidden)
+        return F.linear(hidden, down).view(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        x, up, down, hidden = ctx.saved_tensors
+        upstream = upstream.flatten(0, -2)
+        grad = torch.ops.golf.up(upstream, down.T, hidden)  # at the activation's input
+        up_grad = down_grad = None
+        if ctx.needs_input_grad[1]:  # in TTT the weights are frozen
+            up_grad = grad.T @ x.flatten(0, -2)
+            down_grad = upstream.T @ hidden
+        return (grad @ up).view(x.shape), up_grad, down_grad
+
+
+def fused_mlp(x: Tensor, up: Tensor, down: Tensor, config: ModelSettings) -> Tensor:
+    return FusedMLP.apply(x, up, down)
+
+
+# ---- Choosing kernels ------------------------------------------------------------------------------------------------
+
+KERNEL_TOLERANCE = 0.02  # of a result's norm: bfloat16 against float32
+
+
+def fast_kernel(part: str, name: str) -> Any:
+    return triton_kernels()[part] if name == "triton" else {"flash3": flash3_attention, "flash": flash_attention}[name]
+
+
+def formula_mismatch(part: str, config: ModelSettings) -> str:
+    """A Triton kernel has a formula of the model built in. A small change to it would hide in bfloat16's rounding."""
+    x = torch.linspace(-4, 4, 1001)
+    cap = config.logit_softcap
+    if part == "mlp" and not torch.allclose(activation(x, config), F.leaky_relu(x, 0.5).square(), atol=1e-6):
+        return "the model's activation is not the kernel's"
+    if part == "loss" and not torch.allclose(softcap(cap * x, cap) / cap, x.tanh(), atol=1e-6):
+        return "the model's softcap is not the kernel's"
+    return ""
+
+
+def kernel_test_cases(part: str, config: ModelSettings, tokens: int, runtime: Runtime) -> list[list[Any]]:
+    """Arguments on which a kernel and its reference are compared."""
+    device = runtime.device
+    generator = torch.Generator(device).manual_seed(0)
+
+    def random(*shape: int, scale: float = 1) -> Tensor:
+        return torch.randn(shape, generator=generator, device=device, dtype=runtime.train_dtype).mul_(scale)
+
+    if part == "mlp":
+        x = random(1, tokens, config.model_dim)
+        up = random(config.mlp_dim, config.model_dim, scale=config.model_dim**-0.5)
+        down = random(config.model_dim, config.mlp_dim, scale=config.mlp_dim**-0.5)
+        return [[x, up, down, config]]
+    if part == "loss":
+        targets = torch.arange(tokens, device=device) * 7 % config.vocab_size
+        some_padding = targets.where(targets % 5 > 0, NO_TARGET)
+        return [[random(tokens, config.vocab_size, scale=9), some_padding, config.logit_softcap]]
+    shape = RowShape(tokens, max_seqlen=min(tokens // 2, 2048), segments=tokens // 512 + 32, padded=True)
+    text = synthetic_tokens(tokens - 9, 99, document_length=min(tokens * 2 // 3, 900))
+    packed = shape.upload(shape.pack(text)[0], runtime).layout
+    head_counts = (config.num_heads, config.num_kv_heads, config.num_kv_heads)
+    qkv = [random(1, tokens, heads, config.head_dim) for heads in head_counts]
+    return [[*qkv, packed], [*qkv, AttentionLayout(packed.positions)]]
+
+
+def outputs_and_gradients(kernel: Any, arguments: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
+    inputs = [x.to(dtype).detach().requires_grad_() for x in arguments if torch.is_tensor(x) and x.is_floating_point()]
+    result = kernel(*inputs, *arguments[len(inputs) :])
+    if isinstance(result, tuple):  # the loss returns its gradient itself
+        return [x.detach() for x in result]
+    return [result.detach(), *torch.autograd.grad(result, inputs, inputs[0].detach().flip(1))]
+
+
+def kernel_mismatch(part: str, name: str, config: ModelSettings, runtime: Runtime) -> str:
+    """Why a kernel cannot be trusted on this device, or "". The reference runs in float32."""
+    try:
+        for arguments in kernel_test_cases(part, config, 777, runtime):
+            fast = outputs_and_gradients(fast_kernel(part, name), arguments, runtime.train_dtype)
+            reference = outputs_and_gradients(getattr(Kernels(), part), arguments, torch.float32)
+            for found, expected in zip(fast, reference, strict=True):
+                error = (found - expected).norm() / expected.norm()
+                if not error < KERNEL_TOLERANCE:  # a NaN fails too
+                    return f"it is {error:.1%} from its reference"
+    except Exception as error:  # whatever a compiler or a driver may raise
+        return repr(error)[:200]
+    return ""
+
+
+def choose_kernels(settings: Settings, runtime: Runtime) -> None:
+    """Off the clock: for each part, take the fastest kernel that agrees with its reference on every rank."""
+    fused = ["triton"] if settings.run.triton_kernels and runtime.has_tma else []
+    candidates = {"attention": runtime.attention_kernels[:-1], "mlp": fused, "loss": fused}
+    for part, names in candidates.items():
+        for name in names:
+            mismatch = formula_mismatch(part, settings.model) or kernel_mismatch(part, name, settings.model, runtime)
+            if failure := first_failure(mismatch):
+                runtime.log(f"kernel_refused:{part}:{name} ({failure})")
+                continue
+            runtime.kernels = runtime.kernels._replace(**{part: fast_kernel(part, name)})
+            runtime.kernel_names[part] = name
+            break
+
+
+# ======================================================================================================================
+# 15. The packer
+# ======================================================================================================================
+
+# Raw bytes would be a fifth smaller than base 85, but not UTF-8. Triton finds a kernel's source in linecache.
+UNPACKER = b"""import base64,bz2,linecache
+s=bz2.decompress(base64.b85decode("%b")).decode()
+n="train_gpt.unpacked.py"
+linecache.cache[n]=len(s),None,s.splitlines(True),n
+exec(compile(s,n,"exec"))
+"""
+
+
+def fixed_names(scope: symtable.SymbolTable) -> set[str]:
+    """The names in a scope, and in those within it, that are more than a function's own variables."""
+
+    def is_fixed(symbol: symtable.Symbol) -> bool:
+        from_elsewhere = symbol.is_global() or symbol.is_nonlocal() or symbol.is_imported()
+        return from_elsewhere or symbol.is_parameter() or symbol.is_namespace()
+
+    in_function = isinstance(scope, symtable.Function)
+    names = {symbol.get_name() for symbol in scope.get_symbols() if not in_function or is_fixed(symbol)}
+    return names.union(*map(fixed_names, scope.get_children()))
+
+
+def source_order(node: Any) -> tuple[int, int]:
+    return node.lineno, node.col_offset
+
+
+def short_names(function: ast.FunctionDef) -> dict[ast.AST, str]:
+    """A letter for each use of a local variable. Parameters keep their names, since libraries call by keyword."""
+    fixed = fixed_names(symtable.symtable(ast.unparse(function), "", "exec"))
+    nodes = list(ast.walk(function))
+    annotations = {getattr(node, field, None) for node in nodes for field in ("annotation", "returns")}
+    for node in nodes:
+        fixed |= {getattr(node, "name", ""), getattr(node, "rest", "")}  # bound by except or case
+        if isinstance(node, ast.JoinedStr) or node in annotations:  # columns in f-strings are unreliable before 3.12
+            fixed |= {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+    uses = sorted((node for node in nodes if isinstance(node, ast.Name)), key=source_order)
+    names = dict.fromkeys(use.id for use in uses if len(use.id) > 1 and use.id not in fixed)
+    taken = fixed | {use.id for use in uses}
+    free_letters = (letter for letter in string.ascii_letters if letter not in taken)
+    letters = dict(zip(names, free_letters, strict=False))
+    return {use: letters[use.id] for use in uses if use.id in letters}
+
+
+def shrinking_edits(tree: ast.Module) -> dict[Any, str]:
+    """What takes the place of each local variable, docstring and annotation. A zero byte marks an annotation."""
+    edits: dict[Any, str] = {}
+    for top in tree.body:
+        for function in top.body if isinstance(top, ast.ClassDef) else [top]:
+            if isinstance(function, ast.FunctionDef):
+                edits |= short_names(function)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+            edits[node.body[0]] = "" if node.body[1:] else "pass"
+        if isinstance(node, ast.FunctionDef) and not node.decorator_list:  # a decorator may read annotations
+            annotations = [node.returns, *(arg.annotation for arg in ast.walk(node.args) if isinstance(arg, ast.arg))]
+            edits |= {hint: "\0" for hint in annotations if hint and "constexpr" not in ast.unparse(hint)}
+    return edits
+
+
+STRING_LITERAL = r"""("{3}(?:\\.|.)*?"{3}|'{3}(?:\\.|.)*?'{3}|"(?:\\.|.)*?"|'(?:\\.|.)*?')"""
+# Tried in this order. What a group captures is kept, and the rest of a match is dropped.
+SPARE_TEXT = (
+    STRING_LITERAL,
+    r"(?:: | -> )\0",  # an annotation
+    r" *#[^\n]*",  # a comment
+    r" +(?=\n)",  # spaces at a line's end
+    r"(?<=\n)( +)",  # an indent
+    r"""(?<=[\w"'])( ) *(?=[\w"'])""",  # one space between two words
+    r" +",
+)
+
+
+def shrink(source: bytes) -> str:
+    """The same program on the same lines, without what only a reader needs. Any Python release gives the same text."""
+    edits = shrinking_edits(ast.parse(source))
+    lines = [*source.splitlines(), b""]
+    for node in sorted(edits, key=source_order, reverse=True):
+        first = node.lineno - 1
+        last = node.end_lineno - 1
+        edited = lines[first][: node.col_offset] + edits[node].encode() + lines[last][node.end_col_offset :]
+        lines[first : last + 1] = [edited] + [b""] * (last - first)
+    spare = re.compile("|".join(SPARE_TEXT), re.DOTALL)
+    text = spare.sub(lambda match: match[1] or match[2] or match[3] or "", b"\n".join(lines).decode())
+    return text.replace("\0", "0")
+
+
+def is_packed(script: bytes) -> bool:
+    return script.startswith(UNPACKER.splitlines()[0])
+
+
+def pack_script(source: bytes) -> bytes:
+    """The script as it is counted and shipped, from either of its forms. On this text bzip2 beats xz."""
+    if is_packed(source):
+        return source
+    packed = bz2.compress(shrink(source.removeprefix(b"\xef\xbb\xbf")).encode())  # an editor may add a BOM
+    return UNPACKER % base64.b85encode(packed)
+
+
+def unpack_script(packed: bytes) -> str:
+    """The text that the packed script runs."""
+    return bz2.decompress(base64.b85decode(packed.split(b'"')[1])).decode()
+
+
+# ---- Optional scorers ------------------------------------------------------------------------------------------------
+# A file of golf/scorers/ runs as a part of this script, whose names it shares. A run that switches one on counts a
+# copy of the script with that file written into it, after SPLICED_SCORERS, and that copy runs alone.
+
+SPLICE_POINT = re.compile(r"^SPLICED_SCORERS\b.*\n", re.MULTILINE)
+
+
+def scorer_source(kind: ScorerKind) -> tuple[Path, str]:
+    """The file, and its text without the imports that only a module of its own needs."""
+    package = importlib.util.find_spec("golf")
+    path = Path(package.origin).parent / "scorers" / kind.file if package and package.origin else None
+    if not (path and path.exists()):
+        raise UserError(
+            f"{kind.switch.upper()} needs golf/scorers/{kind.file}. Run train_gpt.py beside the folder golf/, "
+            "or install the package."
+        )
+    text = path.read_text(encoding="utf-8-sig")
+    lines = text.splitlines(keepends=True)
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.ImportFrom) and node.module in ("__future__", "train_gpt"):
+            for index in range(node.lineno - 1, node.end_lineno or 0):
+                lines[index] = "\n"  # the other lines keep their numbers
+    return path, "".join(lines)
+
+
+def scorer_class(kind: ScorerKind) -> type[Scorer]:
+    if kind.class_name not in globals():
+        path, text = scorer_source(kind)
+        symbols = symtable.symtable(text, str(path), "exec").get_symbols()
+        defined = {symbol.get_name() for symbol in symbols if symbol.is_assigned()}
+        if clashes := defined & globals().keys():
+            raise UserError(f"{path} defines {', '.join(sorted(clashes))}, as train_gpt.py does. Use other names.")
+        exec(compile(text, path, "exec"), globals())
+    return globals()[kind.class_name]
+
+
+def reads_spellings(score: ScoreSettings) -> bool:
+    classes = [scorer_class(kind) for kind in score.scorer_kinds]  # a missing file is found here, before training
+    return any(scorer.reads_spellings(score) for scorer in classes)
+
+
+class CountedScript(NamedTuple):
+    readable: bytes  # the same as `packed`, if that is what was run
+    packed: bytes
+    core_sha256: str  # of all that comes before the optional scorers, in either form
+
+
+@functools.cache
+def counted_script(scorers: tuple[str, ...]) -> CountedScript:
+    """This file, with the optional scorers that give these scores."""
+    source = Path(__file__).read_bytes()
+    missing = [kind for kind in SCORERS if kind.file and kind.names[0] in scorers and kind.file not in SPLICED_SCORERS]
+    if missing and is_packed(source):
+        switch = missing[0].switch.upper()
+        raise UserError(f"This packed script was made without {switch}. Unset it, or run the readable train_gpt.py.")
+    if missing:
+        files = (*SPLICED_SCORERS, *(kind.file for kind in missing))
+        texts = [f"SPLICED_SCORERS: tuple[str, ...] = {files!r}\n", *(scorer_source(kind)[1] for kind in missing)]
+        source = SPLICE_POINT.sub(lambda _: "\n\n".join(texts), source.decode()).encode()
+    packed = pack_script(source)
+    core = SPLICE_POINT.split(unpack_script(packed))[0]
+    return CountedScript(source, packed, sha256(core.encode()))
+
+
+# ======================================================================================================================
+# 16. Planning, resuming and results
+# ======================================================================================================================
+
+RESULT_FORMAT = 1
+ORIGIN_FORMAT = 1
+GPU_RANK_HOST_BYTES = 4e9  # an estimate of what CUDA, the compiler and a checkpoint add to a process
+
+# ---- Where a file came from ------------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class TrainingOrigin:
+    """How a checkpoint was trained."""
+
+    checkpoint_sha256: str
+    core_sha256: str  # of the script
+    seed: int
+    train_seconds: float
+    hardware: str
+    train_sha256: str
+    validation_sha256: str  # of the whole split that the training shards were searched for
+    leaked_documents: int
+    leaked_share: float
+    log: str  # up to the checkpoint
+
+
+@dataclass(frozen=True)
+class ExportOrigin:
+    """How an artifact was made from that checkpoint."""
+
+    artifact_sha256: str
+    core_sha256: str
+    prequant_bpb: float
+    data_sha256: str  # of the text behind prequant_bpb
+    log: str  # up to the artifact
+
+
+@dataclass
+class Origin:
+    """What training.json says of the files beside it. A run that starts from one of them carries it on.
+
+    It is a file of its own because an artifact holds no time, and nothing derived from validation data.
+    """
+
+    training: TrainingOrigin | None = None
+    export: ExportOrigin | None = None
+
+    @staticmethod
+    def read(file: Path, content: bytes) -> Origin:
+        """As much as describes this checkpoint or artifact."""
+        path = file.resolve().with_name("training.json")
+        if not path.exists():
+            return Origin()
+
+        def stage(kind: Any, stored: Any) -> Any:
+            if stored is None:
+                return None
+            types = {field.name: field.type for field in dataclasses.fields(kind)}
+            require({name: type(value).__name__ for name, value in stored.items()} == types, "fields")
+            return kind(**stored)
+
+        with refusing(f"{path} is damaged or is a newer release's", "Copy it again, or move it away to do without"):
+            stored = json.loads(path.read_bytes())
+            require(stored["format"] == ORIGIN_FORMAT, "format")
+            training = stage(TrainingOrigin, stored["training"])
+            export = stage(ExportOrigin, stored["export"])
+        digest = sha256(content)
+        if export and export.artifact_sha256 == digest:
+            return Origin(training, export)
+        if training and training.checkpoint_sha256 == digest:
+            return Origin(training)
+        return Origin()
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / "training.json", {"format": ORIGIN_FORMAT, **dataclasses.asdict(self)})
+
+    def without_logs(self) -> dict[str, Any]:
+        stages = dataclasses.asdict(self)
+        for stage in filter(None, stages.values()):
+            del stage["log"]
+        return stages
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_whole(path, (json.dumps(content, indent=2) + "\n").encode())
+
+
+class Source(NamedTuple):
+    """The checkpoint or the artifact that a run starts from, if any."""
+
+    origin: Origin
+    metadata: ModelMetadata | None = None
+    checkpoint: Checkpoint | None = None
+    artifact: bytes | None = None
+    sha256: str = ""
+
+
+def read_source(checkpoint_path: str, artifact_path: str = "") -> Source:
+    if checkpoint_path and artifact_path:
+        raise UserError("EXPORT_CHECKPOINT and EVAL_ARTIFACT are both set. Unset one.")
+    path = checkpoint_path or artifact_path
+    if not path:
+        return Source(Origin())
+    content = on_rank_zero(Path(path).read_bytes)
+    origin = on_rank_zero(lambda: Origin.read(Path(path), content))
+    if artifact_path:
+        return Source(origin, decode_artifact(content, path).metadata, artifact=content, sha256=sha256(content))
+    checkpoint = decode_checkpoint(content, path)
+    return Source(origin, checkpoint.metadata, checkpoint, sha256=sha256(content))
+
+
+# ---- Planning --------------------------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """A run whose settings and files have passed every check."""
+
+    settings: Settings
+    runtime: Runtime
+    dataset: Dataset
+    split: Split  # what is to be scored
+    script: CountedScript
+    folder: Path
+    identity: str  # see run_identity
+    metadata: ModelMetadata | None  # of the file that the user gave
+    checkpoint: Checkpoint | None  # given by EXPORT_CHECKPOINT, or left by an earlier start of this run
+    artifact: bytes | None  # given by EVAL_ARTIFACT
+    origin: Origin  # of that file, and then of those that this run makes
+    validation_sha256: str  # of the whole split
+    training_data: TrainingData | None  # None if no training has searched its shards for this split
+    hardware: str  # of every start, if the run is resumed
+    make_evaluator: Callable[..., Evaluator] = Evaluator  # an audit gives one whose distributions it knows
+
+
+def settle_settings(requested: dict[str, Any], metadata: ModelMetadata | None, dataset: Dataset) -> Settings:
+    """A file's settings are the defaults, and final for the stages behind it. The vocabulary is the tokenizer's."""
+    if metadata:
+        if dataset.tokenizer_sha256 and metadata.tokenizer_sha256 != dataset.tokenizer_sha256:
+            raise UserError(f"The model was trained with another tokenizer than {dataset.folder}'s. Change DATA_PATH.")
+        finished = ["model", "train", "export"] if "EVAL_ARTIFACT" in requested else ["model", "train"]
+        stored = BEFORE_DECLARED | metadata.settings
+        return make_settings(stored | requested | make_settings(stored).variables(*finished))
+    if dataset.tokenizer is None:
+        raise UserError(f"{dataset.folder} does not include its tokenizer. Set TOKENIZER_PATH to the .model file.")
+    vocab_size = dataset.tokenizer.vocab_size()
+    if requested.get("VOCAB_SIZE", vocab_size) != vocab_size:
+        raise UserError(f"VOCAB_SIZE={requested['VOCAB_SIZE']}, but the tokenizer has {vocab_size} tokens. Unset it.")
+    return make_settings(requested | {"VOCAB_SIZE": vocab_size})
+
+
+def name_run(settings: Settings) -> Settings:
+    run = settings.run
+    digest = sha256(json.dumps(settings.variables()).encode())[:8]
+    run_id = run.run_id or f"{re.sub(r'[, ]+', '+', run.preset)}-seed{run.seed}-{digest}"
+    named = dataclasses.replace(run, run_id=run_id, artifact_dir=run.artifact_dir or str(Path("runs", run_id)))
+    return dataclasses.replace(settings, run=named)
+
+
+def run_identity(settings: Settings, script: CountedScript, *data: object) -> str:
+    """What an earlier start must share with this one to be the same run: the code, the training and the data."""
+    parts = [script.core_sha256, settings.run.seed, settings.variables("model", "train"), *data]
+    return sha256(json.dumps(parts).encode())
+
+
+def check_nodes_agree(settings: Settings, runtime: Runtime, identity: str) -> None:
+    run = settings.run
+    steering = (
+        run.val_docs,
+        run.val_tokens,
+        run.val_loss_every,
+        run.save_every_seconds,
+        run.compile,
+        run.triton_kernels,
+    )
+    if len(set(gather((identity, json.dumps(settings.stored()), steering, *runtime.attention_kernels)))) > 1:
+        raise UserError("The nodes have different settings, code, kernels or data. Give them all the same.")
+    JobQueue(runtime).close()  # its connections are otherwise first needed after the training
+
+
+def inspect_run(environ: Mapping[str, str], device: torch.device) -> RunPlan:
+    """Find every mistake in the settings and the files that can be found before time is spent. It writes nothing."""
+    with agreed():
+        requested = requested_variables(environ)
+    source = read_source(requested.get("EXPORT_CHECKPOINT", ""), requested.get("EVAL_ARTIFACT", ""))
+    metadata = source.metadata
+    with agreed():
+        provisional = make_settings(requested | (metadata.settings if metadata else {}))
+        dataset = open_dataset(provisional.run)
+        settings = name_run(settle_settings(requested, metadata, dataset))
+        runtime = Runtime(settings.run, device)
+        script = counted_script(settings.score.scorers)
+        if reads_spellings(settings.score) and not dataset.tokenizer:
+            raise UserError("PPM and word hints need the tokenizer. Set TOKENIZER_PATH to the .model file.")
+        whole = load_validation(dataset, settings.model.vocab_size)
+        split = whole.head(settings.run.val_docs, settings.run.val_tokens)
+        if not split.target_bytes.any():
+            raise UserError("The validation documents to be scored hold no text. Raise VAL_DOCS, or use other data.")
+        if settings.score.ppm_enabled and not split.head(0, settings.score.ppm_subset_tokens).target_bytes.any():
+            raise UserError("The targets of PPM_SUBSET_TOKENS hold no text. Raise it.")
+        check_piece_bytes(dataset, whole)
+        validation_sha256 = sha256(whole.tokens)
+        shard_heads = [] if metadata else [(len(shard), sha256(shard[:32768])) for shard in dataset.shards("train")]
+    check_nodes_agree(settings, runtime, run_identity(settings, script, validation_sha256, shard_heads))
+
+    training_data = None
+    training = source.origin.training
+    if not metadata:
+        training_data = check_training_shards(dataset, whole, settings.model.vocab_size, runtime)
+    elif training and training.validation_sha256 == validation_sha256:
+        training_data = TrainingData(training.train_sha256, training.leaked_documents, training.leaked_share)
+    return RunPlan(
+        settings=settings,
+        runtime=runtime,
+        dataset=dataset,
+        split=split,
+        script=script,
+        folder=Path(settings.run.artifact_dir),
+        identity=run_identity(settings, script, validation_sha256, training_data, source.sha256),
+        metadata=metadata,
+        checkpoint=source.checkpoint,
+        artifact=source.artifact,
+        origin=source.origin,
+        validation_sha256=validation_sha256,
+        training_data=training_data,
+        hardware=gather(f"{runtime.world} x {runtime.hardware}")[0],
+    )
+
+
+def lock_folder(folder: Path) -> int:
+    """The descriptor of the file `unfinished`, which stays open and locked until this process exits."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder / "unfinished", os.O_RDWR | os.O_CREAT, 0o666)
+    with contextlib.suppress(OSError):  # some cluster file systems have no locks
+        try:
+            os.lockf(descriptor, os.F_TLOCK, 0)
+        except (BlockingIOError, PermissionError):
+            raise UserError(f"Another process is running in {folder}. Choose another RUN_ID or ARTIFACT_DIR.") from None
+    return descriptor
+
+
+def starts_from_own_file(plan: RunPlan) -> bool:
+    """From the folder's model, or from its checkpoint if that made any model that is there."""
+    model = plan.folder / "model.golf"
+    if plan.artifact:
+        return model.exists() and model.read_bytes() == plan.artifact
+    checkpoint = plan.settings.run.export_checkpoint
+    if not (checkpoint and Path(checkpoint).resolve() == (plan.folder / "checkpoint.pt").resolve()):
+        return False
+    made_model = Origin.read(model, model.read_bytes()).training if model.exists() else None
+    return not model.exists() or (made_model is not None and made_model == plan.origin.training)
+
+
+def claim_folder(plan: RunPlan) -> str:
+    """Refuse to overwrite what cost time to make. Return the hardware of this run's starts so far."""
+    folder = plan.folder
+    if (folder / "result.json").exists():
+        raise UserError(f"{folder} holds a finished run. Choose another RUN_ID or ARTIFACT_DIR.")
+    claim = lock_folder(folder)
+    if starts_from_own_file(plan):
+        return plan.hardware
+
+    # The claim holds the identity of the run that wrote here, and then a line for each machine that it was started on.
+    owner, *machines = os.read(claim, 1 << 16).decode(errors="replace").split("\n")
+    continued_by = {"model.golf": "EVAL_ARTIFACT", "checkpoint.pt": "EXPORT_CHECKPOINT", "progress.bin": ""}
+    furthest = next((name for name in continued_by if (folder / name).exists()), None)
+    if not furthest:
+        machines = []
+        if (folder / "submission.json").exists():  # as in a record
+            raise UserError(f"{folder} holds a submission.json. Choose another RUN_ID or ARTIFACT_DIR.")
+    elif owner != plan.identity:
+        way = f"{continued_by[furthest]}={folder / furthest}" if continued_by[furthest] else "those"
+        raise UserError(
+            f"{folder} holds an unfinished run with other settings, code or data. Continue it with {way}, "
+            "or choose another RUN_ID or ARTIFACT_DIR."
+        )
+    if plan.hardware not in machines:
+        machines.append(plan.hardware)
+    written = os.pwrite(claim, "\n".join([plan.identity, *machines]).encode(), 0)
+    os.ftruncate(claim, written)
+    return ", then ".join(machines)
+
+
+def plan_run(environ: Mapping[str, str], device: torch.device) -> RunPlan:
+    """An inspected run that has its folder, with the checkpoint that an earlier start left there."""
+    plan = inspect_run(environ, device)
+    on_rank_zero(lambda: check_host_memory(plan))
+    plan = dataclasses.replace(plan, hardware=on_rank_zero(lambda: claim_folder(plan)))
+    plan.runtime.log_path = plan.folder / "train.log"
+    if plan.metadata:
+        on_rank_zero(lambda: log_origin(plan))
+    log_idle_variables(environ, plan.settings, plan.runtime)
+    earlier = plan.folder / "checkpoint.pt"
+    if not plan.metadata and on_rank_zero(earlier.exists):
+        source = read_source(str(earlier))
+        return dataclasses.replace(plan, checkpoint=source.checkpoint, origin=source.origin)
+    return plan
+
+
+def read_log(plan: RunPlan) -> str:
+    path = plan.folder / "train.log"
+    return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+
+
+def log_origin(plan: RunPlan) -> None:
+    """Begin the log with that of the stages which made the file."""
+    run = plan.settings.run
+    stage = plan.origin.export or plan.origin.training
+    if stage and stage.log not in read_log(plan):
+        plan.runtime.log(stage.log.removesuffix("\n"))
+    vouched = "carried" if plan.origin.training else "unknown (no training.json beside the file describes it)"
+    plan.runtime.log(f"started_from:{run.export_checkpoint or run.eval_artifact} training:{vouched}")
+
+
+def why_idle(name: str, settings: Settings) -> str:
+    """Why this setting cannot act, or ""."""
+    final = settings.variables()
+    if name in INT6_SETTINGS and settings.export.quantizer != "int6":
+        return "it needs QUANTIZER=int6"
+    for pattern, condition in ACTS_ONLY_WITH.items():
+        needs_on = condition.startswith("+")
+        if re.fullmatch(pattern, name) and bool(final[condition[1:]]) != needs_on:
+            return f"it needs {condition[1:]} {'on' if needs_on else 'off'}"
+    return ""
+
+
+def log_idle_variables(environ: Mapping[str, str], settings: Settings, runtime: Runtime) -> None:
+    requested = requested_variables(environ)
+    final = settings.variables()
+    for name in sorted(name for name, text in environ.items() if text):
+        if name in requested and requested[name] != final[name]:
+            runtime.log(f"no_effect:{name} (the file was made with {final[name]})")
+        elif name in requested and (reason := why_idle(name, settings)):
+            runtime.log(f"no_effect:{name} ({reason})")
+        elif name in DATA_ALIASES and environ[name] != settings.run.data_path:
+            runtime.log(f"no_effect:{name} (the data is that of DATA_PATH:{settings.run.data_path})")
+        elif name in OTHER_ENTRIES:
+            runtime.log(f"no_effect:{name}")
+    if ignored := ignored_variables(environ):
+        runtime.log(f"not_settings:{','.join(ignored)} (these variables are ignored)")
+
+
+# ---- What would otherwise fail once the training is paid for ---------------------------------------------------------
+
+
+def scorers_host_bytes(score: ScoreSettings, positions: int) -> float:
+    """Rank 0's memory for tables, observations and losses."""
+    needs = [scorer_class(kind).host_bytes(score) for kind in score.scorer_kinds]
+    looking_up = max((peak for peak, _ in needs), default=0) + 10  # one scorer at a time
+    replaying = sum(held for _, held in needs) + 8 * len(score.scorers)
+    return positions * max(looking_up, replaying)
+
+
+def switches_off(score: ScoreSettings) -> list[str]:
+    return [f"{kind.switch.upper()}=0" for kind in score.scorer_kinds]
+
+
+def check_host_memory(plan: RunPlan) -> None:
+    ranks_here = launcher_number("LOCAL_WORLD_SIZE", 1)
+    tables = scorers_host_bytes(plan.settings.score, len(plan.split.target_bytes))
+    needed = tables + (ranks_here * GPU_RANK_HOST_BYTES if plan.runtime.on_gpu else 0)
+    free = free_host_memory()
+    if free < needed:
+        remedies = " or ".join([*switches_off(plan.settings.score), "VAL_DOCS lower"])
+        raise DoesNotFit(
+            f"The evaluation needs {needed / 1e9:.3g} GB of host memory, {tables / 1e9:.3g} of it for the scorers, "
+            f"and {free / 1e9:.3g} are free. Use a larger machine, or set {remedies}."
+        )
+
+
+def disk_bytes(settings: Settings) -> int:
+    """Two saves while one replaces the other, and the checkpoint."""
+    shapes = weight_shapes(settings.model)
+    weights = sum(map(math.prod, shapes.values()))
+    hessians = sum(map(math.prod, hessian_shapes(shapes, with_gradients=True).values()))
+    return 4 * (8 * weights + hessians)
+
+
+def check_disk(settings: Settings, folder: Path) -> None:
+    needed = disk_bytes(settings)
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    reusable = sum(path.stat().st_size for path in folder.glob("*"))
+    if free + reusable < needed:
+        raise DoesNotFit(f"The run needs {needed >> 20} MiB in {folder}, which has {free >> 20}. Free some space.")
+
+
+def check_export(settings: Settings, checkpoint: Checkpoint | None, room: int) -> None:
+    """Refuse an export that could not succeed in `room` bytes."""
+    shapes = weight_shapes(settings.model)
+    if settings.export.quantizer == "int6":
+        return
+    in_matrices = sum(math.prod(shape) for name, shape in shapes.items() if is_matrix(name))
+    float16_bytes = 2 * sum(math.prod(shape) for name, shape in shapes.items() if not is_matrix(name))
+    least = 4096 + in_matrices * LEAST_BITS // 8 + float16_bytes
+    if float16_bytes > MOST_HEADER_BYTES / 2:
+        raise UserError("QUANTIZER=trellis keeps the value table in float16, and this one is too large. Use int6.")
+    if checkpoint and "embedding:output" not in checkpoint.hessians:
+        raise UserError("QUANTIZER=trellis needs gradients, which this checkpoint's run did not measure. Use int6.")
+    if not checkpoint and least > room:
+        raise DoesNotFit(
+            f"SUBMISSION_SIZE_CAP leaves {room} bytes beside the code, and at {LEAST_BITS} bits a weight this model "
+            f"needs {least}. Raise the cap, or make the model smaller."
+        )
+
+
+def check_model(config: ModelSettings, runtime: Runtime) -> None:
+    """Training runs GPT.summed_loss and scoring GPT.logits. An idea that is put into one alone would pass unnoticed."""
+    model = GPT(config, torch.float32, Kernels())
+    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.numel()}
+    generator = torch.Generator().manual_seed(0)
+    for parameter in parameters.values():
+        parameter.data += config.model_dim**-0.5 * torch.randn(parameter.shape, generator=generator)
+    tokens = torch.from_numpy(synthetic_tokens(9, config.vocab_size, document_length=9).astype(np.int64))
+    state = model(tokens[None, :-1], AttentionLayout(torch.arange(8)[None]), config.visits(looped=True))
+    state = state * config.logit_softcap / 2  # far enough for the softcap to bend
+
+    def gradients(loss: Tensor) -> dict[str, Tensor]:
+        found = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True, retain_graph=True)
+        return {name: grad for name, grad in zip(parameters, found, strict=True) if grad is not None}
+
+    in_training = gradients(model.summed_loss(state, tokens[None, 1:]))
+    in_scoring = gradients(F.cross_entropy(model.logits(state)[0], tokens[1:], reduction="sum"))
+    if untrained := in_scoring.keys() - in_training.keys():
+        raise UserError(
+            f"Scoring uses {', '.join(sorted(untrained))}, but training would give it no gradient: "
+            "GPT.summed_loss does not go through GPT.logits. Use it there too."
+        )
+    if unused := parameters.keys() - in_training.keys():
+        runtime.log(f"no_gradient:{','.join(sorted(unused))} (the model does not use them)")
+    if torch.dist(in_training["embedding"], in_scoring["embedding"]) > 1e-3 * in_scoring["embedding"].norm():
+        runtime.log("loss_mismatch: the gradient of GPT.summed_loss is not that of the cross-entropy of GPT.logits")
+
+
+def check_scoring_memory(plan: RunPlan) -> None:
+    """Batches shrink to fit the memory, but not below one document."""
+    runtime = plan.runtime
+    model = GPT(plan.settings.model, runtime.score_dtype, runtime.kernels)
+    needed = document_bytes(Evaluator(model, True, plan.settings, runtime, []), int(plan.split.lengths.max()))
+    free = min(gather(runtime.describe(runtime.device).spare_bytes if runtime.on_gpu else free_host_memory()))
+    if plan.settings.score.ttt_enabled and needed > 2 * free:  # the estimate is generous, and is of a backward pass
+        raise DoesNotFit(
+            f"TTT on one document needs about {needed / 1e9:.3g} GB, and {free / 1e9:.3g} are free. "
+            "Lower TTT_LORA_RANK or TTT_EVAL_SEQ_LEN."
+        )
+
+
+def check_ttt_compiles(settings: Settings, runtime: Runtime) -> None:
+    """Uncompiled TTT would overrun the clock. The evaluation reuses these graphs, so the check costs no time."""
+    if not (settings.score.ttt_enabled and runtime.flash):
+        return
+    model = GPT(settings.model, runtime.score_dtype, runtime.kernels).requires_grad_(False).to(runtime.device)
+    evaluator = Evaluator(model, True, settings, runtime, [])
+    if failure := evaluator.compiler.warm_up(evaluator):
+        raise DoesNotFit(
+            f"Compiled TTT fails here ({failure}), and uncompiled it would be too slow for the contest. If memory ran "
+            "out, lower MEMORY_GB. To train anyway, set TTT_ENABLED=0, and score the model later with EVAL_ARTIFACT."
+        )
+
+
+# ---- Resuming --------------------------------------------------------------------------------------------------------
+
+
+def optimizer_shards(optimizer: Optimizer) -> Iterator[tuple[ParameterBank, Tensor]]:
+    for bank in optimizer.banks:
+        for shard in (bank.shard, bank.shard_average, *bank.moments):
+            yield bank, shard
+
+
+def gather_optimizer_state(optimizer: Optimizer) -> list[Tensor]:
+    """Weights, average and moments as whole vectors, which are the same for any number of ranks."""
+    state = []
+    for bank, shard in optimizer_shards(optimizer):
+        whole = torch.empty_like(bank.weights)
+        optimizer.runtime.start_collective("all_gather", whole, shard)()
+        state.append(whole.flatten()[: bank.numel].to("cpu", copy=True))
+    return state
+
+
+def restore_optimizer_state(optimizer: Optimizer, state: Sequence[Tensor]) -> None:
+    for (bank, shard), whole in zip(optimizer_shards(optimizer), state, strict=True):
+        padded = F.pad(whole, (0, bank.weights.numel() - bank.numel))
+        shard.copy_(padded.view(-1, *shard.shape)[optimizer.runtime.rank])
+    for bank in optimizer.banks:
+        optimizer.runtime.start_collective("all_gather", bank.weights, bank.shard)()
+
+
+def progress_path(trainer: Trainer) -> Path:
+    return Path(trainer.settings.run.artifact_dir, "progress.bin")
+
+
+def save_progress(trainer: Trainer, seconds: float) -> None:
+    optimizer = trainer.optimizer
+    progress = {
+        "seconds": seconds,
+        "steps": optimizer.steps,
+        "swa_samples": optimizer.swa_samples,
+        "state": gather_optimizer_state(optimizer),
+    }
+    on_rank_zero(lambda: write_whole(progress_path(trainer), save_tensors(progress)))
+    trainer.runtime.log(f"saved_progress step:{optimizer.steps}")
+
+
+def load_progress(trainer: Trainer) -> float:
+    """Go on from where an earlier start of this run saved, if one did. Return the seconds that it had spent."""
+    path = progress_path(trainer)
+    optimizer = trainer.optimizer
+    if not on_rank_zero(path.exists):
+        return 0.0
+    content = on_rank_zero(path.read_bytes)
+    with refusing(f"{path} is damaged", "Delete it to train from the start"):
+        progress = load_tensors(content)
+        expected = [(bank.numel,) for bank, _ in optimizer_shards(optimizer)]
+        require([whole.shape for whole in progress["state"]] == expected, "shapes")
+        optimizer.steps = progress["steps"]
+        optimizer.swa_samples = progress["swa_samples"]
+        seconds = progress["seconds"]
+    restore_optimizer_state(optimizer, progress["state"])
+    trainer.runtime.log(f"resumed step:{optimizer.steps} train_time:{1000 * seconds:.0f}ms")
+    return seconds
+
+
+# ---- Results ---------------------------------------------------------------------------------------------------------
+
+
+def save_checkpoint(plan: RunPlan, checkpoint: Checkpoint) -> None:
+    """On rank 0. Its origin goes first, so that no checkpoint is left without one."""
+    assert plan.training_data
+    content = encode_checkpoint(checkpoint)
+    plan.origin.training = TrainingOrigin(
+        checkpoint_sha256=sha256(content),
+        core_sha256=plan.script.core_sha256,
+        seed=plan.settings.run.seed,
+        train_seconds=checkpoint.train_seconds,
+        hardware=plan.hardware,
+        validation_sha256=plan.validation_sha256,
+        log=read_log(plan),
+        **plan.training_data._asdict(),
+    )
+    plan.origin.write(plan.folder)
+    write_whole(plan.folder / "checkpoint.pt", content)
+
+
+def save_submission(plan: RunPlan, artifact: bytes, prequant_bpb: float | None) -> None:
+    """The counted files. `prequant_bpb` is None if another run made the artifact."""
+    script = plan.script
+
+    def write() -> None:
+        if prequant_bpb is not None:
+            scored = sha256(plan.split.tokens)
+            plan.origin.export = ExportOrigin(
+                sha256(artifact), script.core_sha256, prequant_bpb, scored, read_log(plan)
+            )
+        plan.origin.write(plan.folder)
+        write_whole(plan.folder / "model.golf", artifact)
+        write_whole(plan.folder / "train_gpt.packed.py", script.packed)
+        if script.readable != script.packed:
+            write_whole(plan.folder / "train_gpt.readable.py", script.readable)
+
+    on_rank_zero(write)
+    parts = f"model:{len(artifact)} code:{len(script.packed)} cap:{plan.settings.run.submission_size_cap}"
+    plan.runtime.log(f"Total submission size: {len(artifact) + len(script.packed)} bytes ({parts})")
+
+
+def describe_data(plan: RunPlan) -> dict[str, Any]:
+    split = plan.split
+    training_data = plan.training_data._asdict() if plan.training_data else dict.fromkeys(TrainingData._fields)
+    if plan.origin.training:  # known even if its shards were searched for another split
+        training_data["train_sha256"] = plan.origin.training.train_sha256
+    return {
+        "full_validation": split.whole,
+        "scored_documents": len(split.starts),
+        "scored_tokens": len(split.target_bytes),
+        "scored_bytes": int(split.target_bytes.sum(dtype=np.int64)),
+        **training_data,
+        "doc_order_hash": sha256(np.arange(len(split.starts), dtype="<i8")),
+        "data_sha256": sha256(split.tokens),
+        **describe_tokenizer(plan.dataset),
+    }
+
+
+def describe_tokenizer(dataset: Dataset) -> dict[str, Any]:
+    prepared = dataset.manifest.get("val", {})  # only a preparation has seen the original text
+    return {
+        "tokenizer_sha256": dataset.tokenizer_sha256,
+        "tokenizer_lossy": not is_lossless(dataset.tokenizer) if dataset.tokenizer else None,
+        "altered_documents": prepared.get("not_round_tripping"),
+        "text_sha256": prepared.get("text_sha256"),
+    }
+
+
+def lossy_note(data: Mapping[str, Any]) -> str:
+    """From describe_tokenizer, or a result. Empty unless the tokenizer is known to be lossy."""
+    altered = data.get("altered_documents")
+    if not (data.get("tokenizer_lossy") or altered):
+        return ""
+    if altered == 0:
+        return "The tokenizer is lossy, but this validation text comes back unchanged from its tokens."
+    extent = f" It altered {altered:,} validation documents." if altered else ""
+    return f"The tokenizer is lossy: the score is for the normalised text, and not for the original.{extent}"
+
+
+def describe_software(runtime: Runtime) -> dict[str, str]:
+    versions = {"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda or "none"}
+    return versions | runtime.kernel_names
+
+
+def broken_limits(result: Mapping[str, Any], cap: int) -> list[str]:
+    limits = {"artifact_bytes": cap, "train_seconds": CONTEST_SECONDS, "eval_seconds": CONTEST_SECONDS}
+    broken = {name: limit for name, limit in limits.items() if (result[name] or 0) > limit}
+    return [f"{name}:{round(result[name], 3)} limit:{limit}" for name, limit in broken.items()]
+
+
+def make_result(plan: RunPlan, outcome: Outcome, total_seconds: float) -> dict[str, Any]:
+    """The content of result.json. The figures of stages that another run did are its own, as far as they are known."""
+    evaluation = outcome.evaluation
+    headline = plan.settings.score.headline
+    data = describe_data(plan)
+    prequant_bpb = outcome.prequant_bpb
+    train_seconds = outcome.train_seconds
+    if plan.origin.export and plan.origin.export.data_sha256 == data["data_sha256"]:
+        prequant_bpb = plan.origin.export.prequant_bpb
+    if plan.origin.training and train_seconds is None:
+        train_seconds = plan.origin.training.train_seconds
+    result = {
+        "format": RESULT_FORMAT,
+        "val_bpb": evaluation.scores[headline].bpb,
+        "val_loss": evaluation.scores[headline].loss,
+        "scorer": headline,
+        "scorers": {name: {"bpb": score.bpb, **vars(score)} for name, score in evaluation.scores.items()},
+        "quantized_bpb": evaluation.quantized.bpb,
+        "eval_seconds": evaluation.seconds,
+        "prequant_bpb": prequant_bpb,
+        "steps": evaluation.steps,
+        "train_seconds": train_seconds,
+        "model_bytes": len(outcome.artifact),
+        "code_bytes": len(plan.script.packed),
+        "artifact_bytes": len(outcome.artifact) + len(plan.script.packed),
+        "code_sha256": sha256(plan.script.packed),
+        "core_sha256": plan.script.core_sha256,
+        "source_sha256": sha256(plan.script.readable),
+        "artifact_sha256": sha256(outcome.artifact),
+        **data,
+        "total_seconds": total_seconds,
+    }
+    return result | {
+        "within_limits": not broken_limits(result, plan.settings.run.submission_size_cap),
+        "hardware": plan.hardware,
+        "software": describe_software(plan.runtime),
+        "settings": plan.settings.variables(),
+        "origin": plan.origin.without_logs(),
+    }
+
+
+def document_totals(losses: Losses, split: Split) -> bytes:
+    """Each document's bytes and its nats under each scorer, for paired comparisons."""
+    columns = {"bytes": split.target_bytes, **losses}
+    totals: dict[str, Any] = {name: np.add.reduceat(x, split.starts, dtype=np.float64) for name, x in columns.items()}
+    buffer = io.BytesIO()
+    np.savez(buffer, **totals)
+    return buffer.getvalue()
+
+
+def write_results(plan: RunPlan, outcome: Outcome, total_seconds: float) -> dict[str, Any]:
+    """On rank 0."""
+    run = plan.settings.run
+    result = make_result(plan, outcome, total_seconds)
+    copied = ("val_loss", "val_bpb", "scorer", "full_validation", "within_limits", "train_seconds", "eval_seconds")
+    submission = {
+        "author": run.submission_author,
+        "github_id": run.submission_github_id,
+        "name": run.run_id,
+        "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        "seed": run.seed,
+        "hardware": result["hardware"],
+        **{name: result[name] for name in copied},
+        "bytes_total": result["artifact_bytes"],
+        "bytes_code": result["code_bytes"],
+    }
+    write_whole(plan.folder / "documents.npz", document_totals(outcome.evaluation.losses, plan.split))
+    write_json(plan.folder / "submission.json", submission)
+    write_json(plan.folder / "result.json", result)  # last, since it marks a finished run
+    for name in ("unfinished", "progress.bin"):
+        (plan.folder / name).unlink(missing_ok=True)
+    return result
+
+
+def key_value_line(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}:{value}" for name, value in values.items())
+
+
+def log_final_score(plan: RunPlan, result: Mapping[str, Any]) -> None:
+    for limit in broken_limits(result, plan.settings.run.submission_size_cap):
+        plan.runtime.log(f"over_limit {limit}")
+    label = "final" if plan.split.whole else "final_subset"
+    # In the words that the contest's reviewers search logs for.
+    plan.runtime.log(f"total_eval_time:{result['eval_seconds']:.1f}s")
+    exact = "val_loss:{val_loss:.8f} val_bpb:{val_bpb:.8f}".format(**result)
+    plan.runtime.log(f"{label}_{plan.settings.export.quantizer}_roundtrip_exact {exact}")
+    score = "scorer:{scorer} val_loss:{val_loss:.8f} val_bpb:{val_bpb:.8f} artifact_bytes:{artifact_bytes}"
+    clocks = ("train_seconds", "eval_seconds", "total_seconds")
+    times = key_value_line({name: f"{result[name]:.1f}" for name in clocks if result[name]})
+    plan.runtime.log(f"{label} {score.format(**result)} {times} files:{plan.folder}")
+
+
+def execute_run(plan: RunPlan) -> dict[str, Any]:
+    """The last checks, the pipeline, and the results."""
+    started = time.perf_counter()
+    settings = plan.settings
+    runtime = plan.runtime
+    cap = settings.run.submission_size_cap
+    heading = {"run_id": settings.run.run_id, "headline_scorer": settings.score.headline, "hardware": plan.hardware}
+    runtime.log(key_value_line(heading | {"data": plan.dataset.folder}))
+    choose_kernels(settings, runtime)
+    runtime.log(key_value_line({**describe_software(runtime), "score_dtype": runtime.score_dtype}))
+    data = describe_data(plan)
+    runtime.log(key_value_line(data))
+    runtime.log(f"val_tokens:{data['scored_tokens']}")
+    if note := lossy_note(data):
+        runtime.log(f"note: {note}")
+    if plan.dataset.hosted_val_tokens and not (plan.split.whole or settings.run.val_docs or settings.run.val_tokens):
+        runtime.log(
+            f"note: The manifest gives {plan.dataset.hosted_val_tokens} validation tokens, so this is a subset."
+        )
+    runtime.log(key_value_line(settings.variables()))
+    if not plan.artifact:
+        check_export(settings, plan.checkpoint, cap - len(plan.script.packed))
+    check_scoring_memory(plan)
+    if not (plan.artifact or plan.checkpoint):
+        on_rank_zero(lambda: check_disk(settings, plan.folder))
+        on_rank_zero(lambda: check_model(settings.model, runtime))
+        check_ttt_compiles(settings, runtime)
+        runtime.release_memory()
+
+    outcome = run_pipeline(plan)
+
+    result = on_rank_zero(lambda: write_results(plan, outcome, time.perf_counter() - started))
+    log_final_score(plan, result)
+    if (excess := result["artifact_bytes"] - cap) > 0:
+        raise RunError(
+            f"Code plus model is {excess} bytes over the cap of {cap}. The files are kept: export the checkpoint "
+            "again with EXPORT_CHECKPOINT and a larger cap or, under int6, larger MLP_, ATTN_ or EMBED_CLIP_SIGMAS."
+        )
+    return result
+
+
+def continuing_command() -> str:
+    variables = [
+        f"{name}={shlex.quote(text)}" for name, text in os.environ.items() if name in (*DECLARED, *DATA_ALIASES)
+    ]
+    ranks = launcher_number("WORLD_SIZE", 1)
+    ranks_here = launcher_number("LOCAL_WORLD_SIZE", 1)
+    nodes = "--standalone" if ranks == ranks_here else "..."
+    launcher = "python" if ranks == 1 else f"torchrun {nodes} --nproc_per_node={ranks_here}"
+    return " ".join([*variables, launcher, shlex.quote(sys.argv[0])])
+
+
+def report_error(error: RunError, plan: RunPlan | None) -> None:
+    message = f"error: {error}"
+    if isinstance(error, Interrupted):
+        message += f" The same command continues the run: {continuing_command()}"
+    with contextlib.suppress(OSError):  # the terminal may be what has gone
+        print(message, file=sys.stderr, flush=True)
+    if plan and plan.runtime.rank == 0:
+        with contextlib.suppress(OSError), (plan.folder / "train.log").open("a", encoding="utf-8") as log:
+            print(message, file=log)
+
+
+def main() -> int:
+    if {"-h", "--help"} & set(sys.argv[1:]):
+        print(help_text())
+        return 0
+    for kind in stop_signals():
+        signal.signal(kind, signal.default_int_handler)
+    plan = None
+    status = 0
+    try:
+        try:
+            device = Runtime.connect()
+            if sys.argv[1:]:
+                raise UserError(f"Unexpected argument {sys.argv[1]}. Settings are environment variables; see --help.")
+            plan = plan_run(os.environ, device)
+            execute_run(plan)
+        except RunError as error:  # raised on every rank alike
+            status = error.status
+            if os.environ.get("LOCAL_RANK", "0") == "0" or not dist.is_initialized():
+                report_error(error, plan)
+        if dist.is_initialized():
+            gather(None)  # torchrun kills the other ranks as soon as one fails, so let the message out first
+            dist.destroy_process_group()
+    except (KeyboardInterrupt, OSError, RuntimeError) as error:  # on this rank alone, which must wait for no other
+        lost_rank = isinstance(error, dist.DistError) or "gloo" in str(error)
+        if isinstance(error, RuntimeError) and not lost_rank:
+            raise
+        with deferred_signals():
+            cause = " ".join(str(error).split()) or "Stopped by a signal"
+            report_error(Interrupted(f"Lost touch with another rank ({cause})." if lost_rank else f"{cause}."), plan)
+            os._exit(1)
+    return status
+
+
+SPLICED_SCORERS: tuple[str, ...] = ()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
