@@ -3,6 +3,8 @@
 import pytest
 from support import ROOT, Run, planned_run, run_here
 
+from golf import runs
+
 STORED = ROOT / "tests" / "format1"
 
 
@@ -19,3 +21,9 @@ def test_format_1_scores_as_it_did(tmp_path, variable, name, tolerance):
 
 def test_a_format_1_data_set_passes_the_checks_for_training(tmp_path):
     assert planned_run(tmp_path, DATA_PATH=STORED).training_data.leaked_documents == 0
+
+
+def test_a_result_and_an_audit_of_release_0_2_open_and_say_what_they_lack():
+    run = runs.Run.open(ROOT / "tests" / "format2")
+    assert run.audit()["passed"] and not run.contradictions()
+    assert "The result does not name its training data." in run.caveats()

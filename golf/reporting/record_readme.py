@@ -29,7 +29,7 @@ each paper beside its method."""
 def techniques(run: Run) -> list[str]:
     """From the run's own settings."""
     settings = tg.Settings().variables() | run.settings
-    looped = ", with layers {LOOP_START} to {LOOP_END} looped" if settings["NUM_LOOPS"] else ""
+    looped = " and layers {LOOP_START} to {LOOP_END} looped" if settings["NUM_LOOPS"] else ""
     quantizers = {
         "trellis": "trellis-coded GPTQ with error feedback on both sides",
         "int6": "GPTQ to {MATRIX_BITS} bits",
@@ -52,7 +52,7 @@ def legality(run: Run) -> list[str]:
     settings = run.settings
     scorer = run.result["scorer"]
     points = [
-        "**One pass.** Every target is scored once, in the split's order, by a distribution over the whole vocabulary "
+        "**One pass.** Every target is scored once, by a distribution over the whole vocabulary "
         "that sums to 1 and is fixed before the target is read.",
         "**No validation text in the artifact.** Training and calibration read only training shards, on the training "
         "clock. Scoring gets the artifact's bytes and nothing else.",
@@ -157,6 +157,7 @@ def readme(runs: Sequence[Run], entry: Mapping[str, Any], recipe: Mapping[str, A
         "## Results",
         markdown_table([["seed", *digits], *by_seed]),
         markdown_table([["Stage", "BPB"], *by_stage]),
+        "Scorers, after the +, are alternatives: each starts from the model." * (len(runs[0].bpbs) > 2),
         f"Each run scored {entry['scored_documents']:,} documents: {entry['scored_tokens']:,} tokens, "
         f"{entry['scored_bytes']:,} bytes. " + "Each passed `golf audit`." * entry["audited"],
         markdown_text(" ".join(entry["caveats"])),
