@@ -183,13 +183,18 @@ class Run:
             stages[(adds or name) if name == "control" else f"{adds} + {name}".lstrip()] = bpb
         return {stage: bpb for stage, bpb in stages.items() if bpb is not None}
 
+    @property
+    def record(self) -> Path | None:
+        """The record that it is a seed of."""
+        parent = self.folder.resolve().parent
+        return parent if (parent / "package_size.json").exists() else None
+
     def find(self, name: str) -> Path | None:
         """A file of the run. A record keeps some beside its seeds' folders."""
         in_record = {"train_gpt.packed.py": "train_gpt.py", "train.log": f"train_seed{self.seed}.log"}
-        record = self.folder.resolve().parent
         places = [self.folder / name]
-        if (record / "package_size.json").exists():
-            places.append(record / in_record.get(name, name))
+        if self.record:
+            places.append(self.record / in_record.get(name, name))
         return next(filter(Path.exists, places), None)
 
     def path(self, name: str, advice: str = "Copy the run's whole folder.") -> Path:

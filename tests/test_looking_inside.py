@@ -107,7 +107,7 @@ def test_a_record_holds_all_that_merging_and_checking_need(made, tmp_path, capsy
 
     monkeypatch.chdir(record)
     shutil.copy(made / "docs.jsonl", record)
-    assert prepare_caseops_data.main(shlex.split(re.search(r"python prepare_caseops_data.py (.*)", readme)[1])) == 0
+    assert prepare_caseops_data.main(shlex.split(re.search(r"    prepare_caseops_data (.*)", readme)[1])) == 0
     remade = json.loads(next(record.glob("data/datasets/*/manifest.json")).read_text())
     assert remade == json.loads((record / "data_recipe.json").read_text())["manifest"]
 
@@ -116,13 +116,15 @@ def test_a_record_holds_all_that_merging_and_checking_need(made, tmp_path, capsy
         "find_shard_folder",
         lambda path, find=tg.find_shard_folder: find(path) if made not in path.parents else 1 / 0,
     )
+    submitted = (record / "seed1337" / "audit.json").read_bytes()
     for command in re.findall(r"^    golf (.*)", readme, re.MULTILINE):
         assert "passed" in golf(capsys, *command.split(), *["--tokens", 100] * command.startswith("prove"))
+    assert (record / "seed1337" / "audit.json").read_bytes() == submitted
 
 
-def test_the_shipped_record_passes_its_audit(tmp_path, capsys):
+def test_the_shipped_record_passes_its_audit(capsys):
     (shipped,) = ROOT.glob("records/*/*Demo*")
-    golf(capsys, "audit", shutil.copytree(shipped, tmp_path / "record") / "seed42", "--tokens", 2000)
+    golf(capsys, "audit", shipped / "seed42", "--tokens", 2000)
 
 
 def test_a_notebooks_backend_does_not_stop_a_plot(made, tmp_path):

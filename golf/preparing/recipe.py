@@ -46,5 +46,5 @@ def read_recipe(folder: Path) -> dict[str, Any]:
         recipe = json.loads((folder.parent.parent / RECIPE_FILE).read_bytes())
         if recipe["manifest_sha256"] == file_sha256(path):
             options, inputs = recipe["options"], recipe["inputs"]
-    command = options and shlex.join(["python", "prepare_caseops_data.py", *options, "--out", "data"])
+    command = options and shlex.join(["prepare_caseops_data", *options, "--out", "data"])
     return {"command": command, "inputs": inputs, "manifest": manifest or None}

@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         return controls.demonstrate(subject, args.tokens or CONTROL_TARGETS, args.seed)
     audited = subject.run
     path = audited.folder / "audit.json"
-    if not os.access(audited.folder, os.W_OK):
+    if not (audited.record or os.access(audited.folder, os.W_OK)):
         raise tg.UserError(f"Cannot write {path}. Copy the run to a folder that you may write in.")
 
     started = time.perf_counter()
@@ -88,6 +88,8 @@ def run(args: argparse.Namespace) -> int:
     print(verdict_table(verdicts), end="\n\n")
     for caveat in audited.caveats():
         print(f"note: {caveat}")
-    tg.write_json(path, audit)
-    print(f"The audit {'passed' if passed else 'FAILED'}, with --seed {args.seed}: {path}")
+    if not audited.record:  # a record keeps the audit that it was submitted with
+        tg.write_json(path, audit)
+    written = "the record is unchanged" if audited.record else path
+    print(f"The audit {'passed' if passed else 'FAILED'}, with --seed {args.seed}: {written}")
     return 0 if passed else 1

@@ -151,10 +151,10 @@ def run(args: argparse.Namespace) -> int:
 
     acted = int((np.abs(losses[scorer] - losses["control"]) > LEAST_ACTION).sum())
     passed = all(verdict.passed for verdict in verdicts)
-    print(f"{out}: {count:,} tokens of {len(split.starts):,} documents{coded_text} in {len(payload):,} bytes")
+    print(f"{out}: {count:,} tokens of {len(split.starts):,} documents{coded_text} in {len(payload):,} and a header")
     print(f"{scorer} differed from control at {acted:,} positions.\n\n{verdict_table(verdicts)}\n")
     if coded_text:
-        print(f"The decoder's text is in {text_path(out)}.")
+        print(f"The validation text that it decoded is in {text_path(out)}.")
     elif not subject.tokenizer_path:
         print("note: Without --tokenizer there is no text, and the byte count is not checked.")
     if note := tg.lossy_note(tokenizer):

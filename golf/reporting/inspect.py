@@ -148,5 +148,5 @@ def run(args: argparse.Namespace) -> int:
         shown=shown_documents(subject, split, bits, chosen),
     )
     tg.write_whole(out, content.encode(errors="replace"))
-    print(f"Wrote {out}")
+    print(f"Wrote {out}, which holds some of the validation text")
     return 0

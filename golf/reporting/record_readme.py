@@ -117,9 +117,9 @@ def data_section(recipe: Mapping[str, Any]) -> list[str]:
             "Set `DATA` to the shards that `eval_data_manifest.json` describes. Shards without a manifest also need "
             "`TOKENIZER_PATH`."
         ]
-    inputs = " It has the hashes of the input files too." * bool(recipe["inputs"])
+    inputs = " The input files are not included: put them in this folder first." * bool(recipe["inputs"])
     return [
-        f"This command of the project makes the data. `data_recipe.json` has the hash of every shard.{inputs}",
+        f"This makes the data again. `data_recipe.json` has the hash of every input and shard.{inputs}",
         indented(recipe["command"], "DATA=data"),
     ]
 
@@ -129,7 +129,8 @@ def checking_section(seed: int, files: Container[str]) -> list[str]:
         return []
     data = "" if "validation/manifest.json" in files else " --data $DATA"
     commands = (f"golf {command} seed{seed}{data}" for command in ("audit", "prove"))
-    return ["## Checking it", "With the project installed, in this folder:", indented(*commands)]
+    leaves = "The audit changes no file. The proof leaves its coded file, and the text that it decoded, in that folder."
+    return ["## Checking it", indented(*commands), leaves]
 
 
 def readme(runs: Sequence[Run], entry: Mapping[str, Any], recipe: Mapping[str, Any], files: Container[str]) -> str:
@@ -145,6 +146,8 @@ def readme(runs: Sequence[Run], entry: Mapping[str, Any], recipe: Mapping[str, A
     who = " ".join(filter(None, [entry["author"], entry["github_id"] and f"(GitHub: {entry['github_id']})"]))
     train, score = commands(runs[0], entry["seeds"])
     weights = f"seed{runs[0].seed}/model.golf" in files
+    unused = [name for name in runs[0].bpbs if name in SCORER_METHODS and name != entry["scorer"]]
+    others = " ".join(f"`{name}` is {SCORER_METHODS[name]}." for name in unused)
     cuda = (entry["cuda_version"] or CONTEST_CUDA).replace(".", "")
     paragraphs = [
         f"# {'Non-record: ' * bool(reasons)}{markdown_text(entry['name'])}",
@@ -153,11 +156,11 @@ def readme(runs: Sequence[Run], entry: Mapping[str, Any], recipe: Mapping[str, A
         + (f"(mean and sample deviation of {len(runs)} seeds)" if len(runs) > 1 else "(one seed)")
         + markdown_text(f", with the scorer {entry['scorer']}, on {entry['hardware']}."),
         who and f"By {markdown_text(who)}.",
-        markdown_text(entry["blurb"]),
+        entry["technique_summary"][1:] not in entry["blurb"] and markdown_text(entry["blurb"]),
         "## Results",
         markdown_table([["seed", *digits], *by_seed]),
         markdown_table([["Stage", "BPB"], *by_stage]),
-        "Scorers, after the +, are alternatives: each starts from the model." * (len(runs[0].bpbs) > 2),
+        others and f"Each scorer, after the +, starts from the model, and none from another. {others}",
         f"Each run scored {entry['scored_documents']:,} documents: {entry['scored_tokens']:,} tokens, "
         f"{entry['scored_bytes']:,} bytes. " + "Each passed `golf audit`." * entry["audited"],
         markdown_text(" ".join(entry["caveats"])),
@@ -165,11 +168,14 @@ def readme(runs: Sequence[Run], entry: Mapping[str, Any], recipe: Mapping[str, A
         "\n".join(f"- {markdown_text(part[0].upper() + part[1:])}." for part in techniques(runs[0])),
         "## Why the score is legal",
         "\n".join(f"- {point}" for point in legality(runs[0])),
+        "## The data",
+        "Run every command in this folder. `prepare_caseops_data` and `golf` come with the Python package "
+        "`parameter-golf-entry`, which wrote this record: `make install` in its repository installs them.",
+        *data_section(recipe),
         *checking_section(runs[0].seed, files),
         "## Repeating it",
-        "FlashAttention-3 is for Hopper GPUs. Without it the script uses torch's own attention.",
+        "The second line is only for Hopper GPUs. Without FlashAttention-3 the script uses torch's own attention.",
         indented("pip install -r requirements.txt", INSTALL_FLASH3.format(cuda)),
-        *data_section(recipe),
         "To train:",
         train,
         "To score a model without training" + ("" if weights else " (the weights are not in this folder)") + ":",
@@ -184,6 +190,6 @@ def readme(runs: Sequence[Run], entry: Mapping[str, Any], recipe: Mapping[str, A
 | `submission.json` | The figures, hashes and settings |
 | `package_size.json`, `eval_data_manifest.json` | The counted bytes, and the text that was scored |
 | `tokenizer.model`, `data_recipe.json` | The tokenizer, and how the data was made, if they were at hand |
-| `train_seed*.log`, `seed*/` | Each run's log, and its result and audit as they were written |""",
+| `train_seed*.log`, `seed*/` | Each run's log, its result and audit as they were written, and any weights |""",
     ]
     return "\n\n".join(paragraph.rstrip() for paragraph in paragraphs if paragraph) + "\n"
