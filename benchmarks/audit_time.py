@@ -4,14 +4,10 @@ The GPU's shares are assumed. Scoring a document alone is bound by the host, so 
 stands in for it.
 """
 
-import time
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 import sentencepiece
 import torch
-from common import long_stream, report, text_parser
+from common import long_stream, report, text_parser, timed
 from schedule import LONGEST, TARGETS
 
 import train_gpt as tg
@@ -25,11 +21,6 @@ LAUNCH_FACTOR = 2  # an operator costs the host more on a GPU than on a CPU
 SCAN_THREADS, TRAIN_GIGABYTES = 8, 16
 
 
-def timed(work: Callable[[], Any]) -> tuple[Any, float]:
-    started = time.perf_counter()
-    return work(), time.perf_counter() - started
-
-
 def chunk_seconds() -> tuple[float, float]:
     """Of the host: a TTT step, and a forward pass alone."""
     narrow = {"MODEL_DIM": 16, "NUM_HEADS": 2, "NUM_KV_HEADS": 1, "ROPE_DIMS": 4, "VOCAB_SIZE": 64, "TTT_LORA_RANK": 2}
@@ -38,9 +29,9 @@ def chunk_seconds() -> tuple[float, float]:
     evaluator = tg.Evaluator(model, True, settings, tg.Runtime(settings.run, torch.device("cpu")), [])
     reader = tg.DocumentReader(evaluator, [0])
     ids = torch.zeros(1, 4, dtype=torch.long)
-    steps = [timed(lambda: reader.learn(reader.predict(ids, 4), ids))[1] for _ in range(30)]
+    steps = [timed(lambda: reader.learn(reader.predict(ids, 4), ids))[0] for _ in range(30)]
     with torch.no_grad():
-        passes = [timed(lambda: reader.predict(ids, 4))[1] for _ in range(30)]
+        passes = [timed(lambda: reader.predict(ids, 4))[0] for _ in range(30)]
     return float(np.median(steps)), float(np.median(passes))
 
 
@@ -55,11 +46,11 @@ def main() -> None:
     tokenizer = sentencepiece.SentencePieceProcessor(model_file=str(args.sp))
     scale = TARGETS / args.tokens
 
-    source, drawing = timed(lambda: KnownSource(tokens, tokenizer.vocab_size(), 24, np.random.default_rng(0)))
-    _, betting = timed(lambda: (best_bet([(source, source.true_nats)]), best_stretch(source.true_nats)))
-    _, decoding = timed(lambda: text_bytes(decode_documents(tokenizer, tokens)))
+    drawing, source = timed(lambda: KnownSource(tokens, tokenizer.vocab_size(), 24, np.random.default_rng(0)))
+    betting, _ = timed(lambda: (best_bet([(source, source.true_nats)]), best_stretch(source.true_nats)))
+    decoding, _ = timed(lambda: text_bytes(decode_documents(tokenizer, tokens)))
     index = tg.ValidationIndex(tokens[: args.tokens // 2], tg.token_spellings(tokenizer))
-    _, scanning = timed(lambda: tg.scan_block(tokens[args.tokens // 2 :], index))
+    scanning, _ = timed(lambda: tg.scan_block(tokens[args.tokens // 2 :], index))
     step, forward = chunk_seconds()
     chunks = (LONGEST + 0.6 * RESCORED_TARGETS) / tg.ScoreSettings().ttt_chunk_size  # what the longest leaves room for
     stages = {

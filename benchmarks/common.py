@@ -6,7 +6,8 @@ import os
 import platform
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,13 @@ def finish(process: subprocess.Popen[str], timeout: float | None = None) -> str:
     if process.returncode:
         raise RuntimeError(f"{process.args!r} failed after:\n{output}")
     return output
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    """The seconds that it takes on the host, and its result."""
+    started = time.perf_counter()
+    result = work()
+    return time.perf_counter() - started, result
 
 
 def peak_gigabytes(usage: Any) -> float:

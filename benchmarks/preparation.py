@@ -5,10 +5,9 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
-from common import peak_gigabytes, read_texts, report, start_script, text_parser
+from common import peak_gigabytes, read_texts, report, start_script, text_parser, timed
 
 from golf.preparing.dataset import read_values
 from golf.preparing.documents import list_files, read_documents
@@ -16,12 +15,6 @@ from golf.preparing.encoding import write_training, write_validation
 from golf.preparing.tokenizer import Tokenizer
 
 SHARD_TOKENS = 100_000_000
-
-
-def timed(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
 
 
 def one_core_figures(paths: list[Path], tokenizer: Tokenizer, scratch: Path) -> dict[str, float]:
@@ -33,9 +26,9 @@ def one_core_figures(paths: list[Path], tokenizer: Tokenizer, scratch: Path) -> 
     write_validation(scratch, texts[:100], tokenizer, 1, SHARD_TOKENS)
     keep = CopyFinder.of_tokens(read_values(scratch, "val"), tokenizer).are_original
     for _ in range(3):
-        alone = timed(lambda: sum(len(tokenizer.processor.encode(text)) for text in transformed))
-        training = timed(lambda: write_training(scratch, read_documents(files), tokenizer, 1, SHARD_TOKENS, keep))
-        sidecars = timed(lambda: write_validation(scratch, read_documents(files), tokenizer, 1, SHARD_TOKENS))
+        alone, _ = timed(lambda: sum(len(tokenizer.processor.encode(text)) for text in transformed))
+        training, _ = timed(lambda: write_training(scratch, read_documents(files), tokenizer, 1, SHARD_TOKENS, keep))
+        sidecars, _ = timed(lambda: write_validation(scratch, read_documents(files), tokenizer, 1, SHARD_TOKENS))
         rounds.append((sum(len(text.encode()) for text in texts) / 1e6 / alone, alone / training, alone / sidecars))
     names = ("sentencepiece_mb_per_second", "training_speed_share", "sidecar_speed_share")
     return dict(zip(names, map(statistics.median, zip(*rounds, strict=True)), strict=True))

@@ -1,12 +1,24 @@
 """The script is safe to hack on: the manual's examples work in a fork, and a half-made change is named."""
 
+import math
 import re
 import shutil
 import subprocess
 import sys
 
 import pytest
-from support import ROOT, SCRIPT, cpu_runtime, finished_run, launch, planned_run, run_here, settings_for
+from support import (
+    ROOT,
+    SCRIPT,
+    cpu_runtime,
+    finished_run,
+    launch,
+    planned_run,
+    random_model,
+    run_here,
+    settings_for,
+    split_of,
+)
 
 import train_gpt as tg
 
@@ -95,6 +107,18 @@ def test_an_unused_parameter_and_a_stale_gradient_formula_are_logged(monkeypatch
     assert logged(NUM_LAYERS=2, NUM_LOOPS=0).startswith("no_gradient:lane_carry,lane_write ")
     monkeypatch.setattr(tg, "softcap", lambda raw, cap: raw.float().clamp(-cap, cap))
     assert logged().startswith("loss_mismatch")
+
+
+def test_a_tools_extra_scorer_joins_the_batches_and_the_steps():
+    class Uniform(tg.Scorer):
+        def replay(self, span, lookups, observed, target_log_p):
+            return {"uniform": -math.log(50) - target_log_p}
+
+    settings = settings_for(VOCAB_SIZE=50, **QUICK)
+    arguments = (random_model(settings), False, settings, cpu_runtime(settings), [])
+    evaluator = tg.Evaluator(*arguments, extra_scorers={"uniform": Uniform})
+    assert evaluator.evaluate(split_of([tg.BOS, 7, 8, 9]))["uniform"] == pytest.approx([math.log(50)] * 3)
+    assert evaluator.stepwise(3).offer()["uniform"] == pytest.approx([math.log(50)] * 50)
 
 
 def without_golf(folder, script):

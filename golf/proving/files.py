@@ -18,10 +18,9 @@ UNEXPLAINED_BYTES = 1e-4  # of the total, where no preparation has counted the o
 def flattering_bytes(subject: Subject, counted: np.ndarray, decoded: np.ndarray) -> str:
     """Why these documents' counts are more than their text can explain, or ""."""
     excess = (counted - decoded).clip(0)
-    altered = subject.dataset.manifest.get("val", {}).get("not_round_tripping")
-    if (
-        altered is not None and "bytes" in subject.dataset.manifest["val"]
-    ):  # sidecars count what a lossy tokenizer drops
+    prepared = subject.dataset.manifest.get("val", {})
+    altered = prepared.get("not_round_tripping")
+    if altered is not None and "bytes" in prepared:  # sidecars count what a lossy tokenizer drops
         explained = np.count_nonzero(excess) <= altered
     elif len(counted) == contest.VALIDATION_DOCUMENTS and counted.sum() > 0.99 * contest.VALIDATION_BYTES:
         explained = counted.sum() <= (1 + UNEXPLAINED_BYTES) * contest.VALIDATION_BYTES

@@ -42,8 +42,8 @@ class Decoder:
         self.folder = folder
         given = {"model.golf": subject.run.artifact(), "train_gpt.packed.py": subject.run.code()}
         command = [sys.executable, "-m", "golf", "decode", "proof.bin", "--arriving", "--out", "tokens"]
-        if subject.tokenizer_path:
-            given["tokenizer.model"] = Path(subject.tokenizer_path).read_bytes()
+        if subject.dataset.tokenizer_path:
+            given["tokenizer.model"] = Path(subject.dataset.tokenizer_path).read_bytes()
             command += ["--text", "text"]
         for name, content in (given | {"proof.bin": header.to_bytes()}).items():
             (folder / name).write_bytes(content)
@@ -127,7 +127,7 @@ def run(args: argparse.Namespace) -> int:
     check_output(out)
     entry = subject.entry(only=scorer)
     needs = {"model": result["artifact_sha256"], "script": result["code_sha256"]}
-    needs["tokenizer"] = subject.dataset.tokenizer_sha256 if subject.tokenizer_path else None
+    needs["tokenizer"] = subject.dataset.tokenizer_sha256 if subject.dataset.tokenizer_path else None
     header = Coded(count, scorer, subject.variables(only=scorer), needs, arithmetic(entry), "", b"")
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Decoder(subject, header, Path(folder))) as decoder:
         payload, losses, tables_sha256 = encode(entry, scorer, split.tokens, decoder.send)
@@ -155,7 +155,7 @@ def run(args: argparse.Namespace) -> int:
     print(f"{scorer} differed from control at {acted:,} positions.\n\n{verdict_table(verdicts)}\n")
     if coded_text:
         print(f"The validation text that it decoded is in {text_path(out)}.")
-    elif not subject.tokenizer_path:
+    elif not subject.dataset.tokenizer_path:
         print("note: Without --tokenizer there is no text, and the byte count is not checked.")
     if note := tg.lossy_note(tokenizer):
         print(f"note: {note}")

@@ -122,7 +122,7 @@ def probe_stream(entry: Entry, subject: Subject, offers: Offers, rng: np.random.
         return source.log_probs(positions.cpu().numpy(), log_probs.device)
 
     with tempfile.TemporaryDirectory() as scratch:
-        losses, folder = entry.run_without_model(source.tokens, tell, subject.tokenizer_path, Path(scratch))
+        losses, folder = entry.run_without_model(source.tokens, tell, subject.dataset.tokenizer_path, Path(scratch))
         verdicts = [totals(folder, source, losses)] if folder else []
     wrong = int((times_scored != 1).sum())
     probed = choose_probes(source, losses, rng)

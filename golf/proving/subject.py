@@ -65,7 +65,6 @@ class Subject:
 
     run: Run
     dataset: tg.Dataset
-    tokenizer_path: str  # empty if there is none at hand
     whole: tg.Split
     scored: tg.Split
 
@@ -79,7 +78,7 @@ class Subject:
                 "train_gpt.py`, and name NEW."
             )
         dataset = run.dataset(args.data, args.tokenizer)
-        return Subject(run, dataset, dataset.tokenizer_path, *run.splits(dataset))
+        return Subject(run, dataset, *run.splits(dataset))
 
     def variables(self, only: str = "") -> dict[str, Any]:
         """What the run scored with, which may not be what its artifact says; if asked, with only one scorer on."""
