@@ -151,9 +151,11 @@ class RunSettings:
         "auto", "torch.compile; auto is on for a GPU and for long CPU training", choices=("auto", "on", "off")
     )
     attention_kernel: str = setting(
-        "auto", "FlashAttention-3, torch's own flash kernel, or SDPA", choices=("auto", "flash3", "flash", "sdpa")
+        "auto",
+        "FlashAttention-3, torch's own flash kernel, or SDPA; auto puts our Triton kernel before them",
+        choices=("auto", "flash3", "flash", "sdpa"),
     )
-    triton_kernels: bool = setting(True, "On Hopper and later GPUs, fuse the MLP's activation and the loss")
+    triton_kernels: bool = setting(True, "On Hopper and later GPUs, fuse the heads, the MLP's activation and the loss")
     memory_gb: float = setting(
         0.0, "Memory a rank may spend on activations; 0 is 80% of a GPU, or 2 GB on a CPU", 0, 1e6
     )
@@ -200,6 +202,15 @@ class ModelSettings:
     @property
     def mlp_dim(self) -> int:
         return int(self.mlp_mult * self.model_dim)
+
+    @property
+    def head_gates(self) -> int:
+        return self.sparse_attn_gate_enabled + self.gated_attention
+
+    @property
+    def joint_widths(self) -> list[int]:
+        """One product gives the queries, the keys, the values, and the logits of each kind of head gate."""
+        return [self.model_dim, self.kv_dim, self.kv_dim] + [self.num_heads] * self.head_gates
 
     def visits(self, looped: bool) -> tuple[int, ...]:
         """The layers in the order in which they run: by default 0 1 2 3 4 5, 3 4 5, 3 4 5, 6 7 8 9 10 when looped."""
@@ -451,7 +462,8 @@ def run_pipeline(plan: RunPlan) -> Outcome:
 # 3. Model
 # ======================================================================================================================
 
-LAYER_MATRICES = ("query", "key", "value", "attn_out", "mlp_up", "mlp_down")
+JOINT_MATRICES = ("query", "key", "value")
+LAYER_MATRICES = (*JOINT_MATRICES, "attn_out", "mlp_up", "mlp_down")
 NO_TARGET = -100  # at padding
 
 
@@ -465,18 +477,15 @@ class AttentionLayout(NamedTuple):
 
 
 class LoRA(NamedTuple):
-    """The low-rank adapters (Hu and others, 2021) of one visit. Each row of the batch, a document, has its own."""
+    """Low-rank adapters (Hu and others, 2021) that read one input. Each row of the batch, a document, has its own."""
 
-    factors: Mapping[str, tuple[Tensor, Tensor]]  # by matrix: A [B, rank, D] and B [B, outputs, rank]
-    scale: Tensor  # alpha / rank
+    a: Tensor  # [B, adapters * rank, D]: every A, so that one product serves them all
+    b: Mapping[str, Tensor]  # [B, outputs, rank], by the matrix whose output it changes. It includes every scale
 
-    def add(self, name: str, y: Tensor, x: Tensor, output_scale: Tensor | None = None) -> Tensor:
-        """y + scale * B A x, if there is an adapter where matrix `name` gives y. x is [B, T, D]."""
-        if name not in self.factors:
-            return y
-        a, b = self.factors[name]
-        change = ((x @ a.mT) * self.scale) @ b.mT
-        return y + (change if output_scale is None else change * output_scale.to(y.dtype))
+    def changes(self, x: Tensor) -> dict[str, Tensor]:
+        """B A x for each adapter. x is [B, T, D]."""
+        parts = (x @ self.a.mT).chunk(len(self.b), -1)
+        return {name: part @ b.mT for (name, b), part in zip(self.b.items(), parts, strict=True)}
 
 
 class KVCache:
@@ -526,7 +535,8 @@ class LayerMatrices(NamedTuple):
 class Attachments(NamedTuple):
     """What a visit gets besides its inputs. A training step attaches nothing."""
 
-    lora: LoRA | None = None
+    attention_lora: LoRA | None = None
+    mlp_lora: LoRA | None = None
     kv_cache: KVCache | None = None
     calibration: Calibration | None = None
     matrices: LayerMatrices | None = None  # made once, while the weights do not change
@@ -554,6 +564,13 @@ class MLPLane(NamedTuple):
 
 def rms_norm(x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=2**-23)
+
+
+def rotary_table(config: ModelSettings) -> Tensor:
+    """[MAX_CONTEXT, cosines then sines]"""
+    frequencies = config.rope_base ** (-torch.arange(0, config.rope_dims, 2).double() / config.rope_dims)
+    angles = torch.outer(torch.arange(MAX_CONTEXT).double(), frequencies)
+    return torch.cat([angles.cos(), angles.sin()], -1)
 
 
 def apply_rotary(x: Tensor, rotary: Tensor) -> Tensor:
@@ -602,6 +619,39 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True).transpose(1, 2)
 
 
+def reference_heads(
+    joint: Tensor,
+    query_gain: Tensor,
+    rotary: Tensor,
+    layout: AttentionLayout,
+    config: ModelSettings,
+    xsa: bool,
+    attention: Callable[..., Tensor] = reference_attention,
+    kv_cache: KVCache | None = None,
+) -> Tensor:
+    """All that lies between the attention's two products: from `joint` [B, T, joint_widths] to the heads [B, T, D]."""
+    q, k, v, *gates = joint.split(config.joint_widths, -1)
+    q, k, v = (part.unflatten(-1, (-1, config.head_dim)) for part in (q, k, v))
+
+    # Queries and keys are normed for each head (Henry and others, 2020), so a gain sets the softmax's sharpness.
+    keys = rms_norm(k)
+    values = v
+    if kv_cache is not None:
+        keys, values = kv_cache.extend(torch.stack([keys, values]))
+    q = apply_rotary(rms_norm(q), rotary[:, -q.size(1) :]) * query_gain.to(q.dtype)[:, None]
+    heads = attention(q, apply_rotary(keys, rotary), values, layout)
+
+    if xsa:
+        # Exclusive self attention (XSA; Zhai, 2026): y - (y . u) u, with u the direction of the token's own value.
+        # The residual already holds the token itself, so the heads bring only what is new.
+        grouped = heads.unflatten(2, (config.num_kv_heads, -1))  # [B, T, G, H / G, E]
+        direction = F.normalize(v, dim=-1).unsqueeze(3)
+        heads = (grouped - (grouped * direction).sum(-1, keepdim=True) * direction).flatten(2, 3)
+    for gate in gates:
+        heads = heads * torch.sigmoid(gate)[..., None]
+    return heads.flatten(2)
+
+
 def reference_mlp(x: Tensor, up: Tensor, down: Tensor, config: ModelSettings) -> Tensor:
     return F.linear(activation(F.linear(x, up), config), down)
 
@@ -625,6 +675,7 @@ class Kernels(NamedTuple):
     """The parts of the model that have a faster form on a GPU. One is used only if it agrees with its reference."""
 
     attention: Callable[[Tensor, Tensor, Tensor, AttentionLayout], Tensor] = reference_attention
+    heads: Callable[..., Tensor] = reference_heads  # a fast one holds its own attention, and takes no KVCache
     mlp: Callable[[Tensor, Tensor, Tensor, ModelSettings], Tensor] = reference_mlp
     loss: Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]] = reference_loss
 
@@ -712,52 +763,42 @@ class Layer(nn.Module):
             lane.carry[1] * lane.x + lane.write[0, 1] * attention + lane.write[1, 1] * mlp,
         )
 
-    def project(self, x: Tensor, matrices: LayerMatrices, attached: Attachments) -> list[Tensor]:
-        """Queries, keys and values, and then the logits [B, T, H] of each kind of head gate: one product."""
-        config = self.config
-        gate_widths = [config.num_heads] * (config.sparse_attn_gate_enabled + config.gated_attention)
-        widths = [config.model_dim, config.kv_dim, config.kv_dim, *gate_widths]
-        parts = list(F.linear(x, matrices.joint).split(widths, -1))
-        for index, name in enumerate(("query", "key", "value")):
-            if attached.calibration is not None:
-                attached.calibration.measure(name, x, parts[index])
-            if attached.lora is not None:
-                parts[index] = attached.lora.add(name, parts[index], x)
-        if config.gated_attention:
-            parts[-1] = parts[-1] + self.dense_gate_bias.to(x.dtype)
-        return parts
-
     def attention(self, x: Tensor, matrices: LayerMatrices, shared: SharedInputs, attached: Attachments) -> Tensor:
-        q, k, v, *gates = self.project(x, matrices, attached)
+        config = self.config
+        calibration = attached.calibration
+        changes = {} if attached.attention_lora is None else attached.attention_lora.changes(x)
+        joint = F.linear(x, matrices.joint)
+        if calibration is not None:
+            parts = joint.split(config.joint_widths, -1)
+            for name, part in zip(JOINT_MATRICES, parts, strict=False):
+                calibration.measure(name, x, part)
+            joint = torch.cat(parts, -1)  # so that the gradient passes through the parts
+        for index, name in enumerate(JOINT_MATRICES):
+            if name in changes:
+                joint = self.add_to_part(joint, index, changes[name])
         if self.value_scale is not None and shared.value_embeddings is not None:
-            v = v + self.value_scale.to(x.dtype) * shared.value_embeddings
-        q, k, v = (part.unflatten(-1, (-1, self.config.head_dim)) for part in (q, k, v))
+            joint = self.add_to_part(joint, 2, self.value_scale.to(x.dtype) * shared.value_embeddings)
+        if config.gated_attention:
+            joint = self.add_to_part(joint, -1, self.dense_gate_bias.to(x.dtype).expand(*x.shape[:2], -1))
 
-        # Queries and keys are normed for each head (Henry and others, 2020), so a gain sets the softmax's sharpness.
-        keys = rms_norm(k)
-        values = v
-        if attached.kv_cache is not None:
-            keys, values = attached.kv_cache.extend(torch.stack([keys, values]))
-        q = apply_rotary(rms_norm(q), shared.rotary[:, -q.size(1) :]) * self.query_gain.to(x.dtype)[:, None]
-        heads = self.kernels.attention(q, apply_rotary(keys, shared.rotary), values, shared.layout)
+        inputs = (joint, self.query_gain, shared.rotary, shared.layout, config, self.xsa)
+        if attached.kv_cache is None and self.kernels.heads is not reference_heads:
+            heads = self.kernels.heads(*inputs)
+        else:
+            heads = reference_heads(*inputs, self.kernels.attention, attached.kv_cache)
 
-        if self.xsa:
-            # Exclusive self attention (XSA; Zhai, 2026): y - (y . u) u, with u the direction of the token's own value.
-            # The residual already holds the token itself, so the heads bring only what is new.
-            grouped = heads.unflatten(2, (self.config.num_kv_heads, -1))  # [B, T, G, H / G, E]
-            direction = F.normalize(v, dim=-1).unsqueeze(3)
-            heads = (grouped - (grouped * direction).sum(-1, keepdim=True) * direction).flatten(2, 3)
-        for gate in gates:
-            heads = heads * torch.sigmoid(gate)[..., None]
-
-        heads = heads.flatten(2)
         y = F.linear(heads, matrices.attn_out)
-        if attached.calibration is not None:
-            attached.calibration.measure("attn_out", heads, y, self.attn_scale)
-        if attached.lora is not None:
+        if calibration is not None:
+            calibration.measure("attn_out", heads, y, self.attn_scale)
+        if "attn_out" in changes:
             # This adapter reads the sublayer's input, not the heads: it is a bypass around the attention.
-            y = attached.lora.add("attn_out", y, x, self.attn_scale)
+            y = y + changes["attn_out"]
         return y
+
+    def add_to_part(self, joint: Tensor, index: int, change: Tensor) -> Tensor:
+        start = sum(self.config.joint_widths[:index])
+        stop = start + self.config.joint_widths[index]
+        return joint + torch.zeros_like(joint).slice_scatter(change, -1, start, stop)
 
     def mlp(self, x: Tensor, matrices: LayerMatrices, attached: Attachments) -> Tensor:
         if attached.calibration is not None:  # it needs the hidden units, which a fused kernel does not show
@@ -768,9 +809,9 @@ class Layer(nn.Module):
             attached.calibration.measure("mlp_down", hidden, y, self.mlp_scale)
             return y
         y = self.kernels.mlp(x, matrices.mlp_up, matrices.mlp_down, self.config)
-        if attached.lora is not None:
+        if attached.mlp_lora is not None:
             # This one too reads the sublayer's input, not the hidden units: it is a bypass around the MLP.
-            y = attached.lora.add("mlp_down", y, x, self.mlp_scale)
+            y = y + attached.mlp_lora.changes(x)["mlp_down"]
         return y
 
 
@@ -799,9 +840,7 @@ class GPT(nn.Module):
             self.value_table = filled(0, config.vocab_size, config.ve_dim)
             self.value_strength = filled(0.1, 1)
             self.value_projection = filled(0, config.kv_dim, config.ve_dim)
-        frequencies = config.rope_base ** (-torch.arange(0, config.rope_dims, 2).double() / config.rope_dims)
-        angles = torch.outer(torch.arange(MAX_CONTEXT).double(), frequencies)
-        self.register_buffer("rotary", torch.cat([angles.cos(), angles.sin()], -1).to(dtype), persistent=False)
+        self.register_buffer("rotary", rotary_table(config).to(dtype), persistent=False)
 
     def randomize(self, seed: int) -> GPT:
         """The start of training. attn_out and mlp_down stay zero, so each sublayer starts by adding nothing."""
@@ -834,14 +873,15 @@ class GPT(nn.Module):
         # U-Net skips, as in modded-nanogpt: the first half of the visits push their outputs, and later ones pop them.
         pushes = len(visits) // 2
         skips: list[Tensor] = []
+        gates = torch.sigmoid(self.skip_gate)
+        residual_shares = gates.to(x.dtype).unbind()
+        skip_shares = ((1 - gates) * self.skip_scale).to(x.dtype).unbind()
         mlp_x: Tensor | None = None  # the second lane
         for visit, index in enumerate(visits):
             if mlp_x is None and 0 < self.config.parallel_start_layer <= index:
                 mlp_x = x
             if visit >= pushes and skips:
-                gate = torch.sigmoid(self.skip_gate[visit - pushes])
-                scale = self.skip_scale[visit - pushes]
-                x = gate.to(x.dtype) * x + ((1 - gate) * scale).to(x.dtype) * skips.pop()
+                x = residual_shares[visit - pushes] * x + skip_shares[visit - pushes] * skips.pop()
             lane = None if mlp_x is None else MLPLane(mlp_x, self.lane_carry[index], self.lane_write[index])
             attached = attachments[visit] if attachments else NOTHING_ATTACHED
             x, mlp_x = run_layer(self.layers[index], x, lane, shared, attached)
@@ -868,7 +908,7 @@ class GPT(nn.Module):
         """The head, as scoring runs it."""
         raw_logits = F.linear(state, self.embedding.to(state.dtype))
         if lora is not None:
-            raw_logits = lora.add("embedding", raw_logits, state)
+            raw_logits = raw_logits + lora.changes(state)["embedding"]
         return softcap(raw_logits, self.config.logit_softcap)
 
     def summed_loss(self, state: Tensor, targets: Tensor) -> Tensor:
@@ -2063,11 +2103,11 @@ class Adapters:
     every A, then every B. A starts random and B zero.
     """
 
-    def __init__(self, config: ModelSettings, visits: int, settings: Settings, runtime: Runtime) -> None:
+    def __init__(self, model: GPT, visits: Sequence[int], settings: Settings, runtime: Runtime) -> None:
+        config = model.config
         self.score = score = settings.score
         self.runtime = runtime
         self.seed = settings.run.seed
-        self.visits = visits
         choices = [
             ("query", config.model_dim, score.ttt_q_lora),
             ("key", config.kv_dim, score.ttt_k_lora),
@@ -2076,17 +2116,23 @@ class Adapters:
             ("mlp_down", config.model_dim, score.ttt_mlp_lora),
         ]
         # (visit, matrix, its outputs). The head counts as one more visit.
-        self.sites = [(visit, name, outputs) for visit in range(visits) for name, outputs, on in choices if on]
-        self.sites.append((visits, "embedding", config.vocab_size))
-        a_shapes = [(score.ttt_lora_rank, config.model_dim)] * len(self.sites)
+        self.visits = visits
+        self.sites = [(visit, name, outputs) for visit in range(len(visits)) for name, outputs, on in choices if on]
+        self.sites.append((len(visits), "embedding", config.vocab_size))
+        # By visit and input, the matrices whose adapters read that input.
+        inputs = {"mlp_down": "mlp", "embedding": "head"}
+        self.groups: dict[tuple[int, str], list[str]] = {}
+        for visit, name, _ in self.sites:
+            self.groups.setdefault((visit, inputs.get(name, "attention")), []).append(name)
+        a_shapes = [(len(names) * score.ttt_lora_rank, config.model_dim) for names in self.groups.values()]
         b_shapes = [(outputs, score.ttt_lora_rank) for _, _, outputs in self.sites]
         self.shapes = a_shapes + b_shapes
         self.a_numel = sum(map(math.prod, a_shapes))
         self.numel = sum(map(math.prod, self.shapes))
-        self.scale = torch.full((), score.ttt_lora_alpha / score.ttt_lora_rank, device=runtime.device)
         self.a_bound = config.model_dim**-0.5
         self.random_values = torch.zeros(0, device=runtime.device)
         self.warm_a: Tensor | None = None  # set by a phase, under TTT_WARM_START_A
+        self.follow(model)
 
     def initial_a(self, document: int) -> Tensor:
         """Document i reads one seeded sequence from offset i, whatever its batch, its rank or the device."""
@@ -2104,15 +2150,31 @@ class Adapters:
         self.squares = torch.zeros_like(self.weights)  # AdamW's second moment
         self.steps = 0
 
-    def attach(self, documents: int, dtype: torch.dtype) -> list[LoRA]:
-        """The adapters of the first so many documents, for each visit and then for the head."""
-        self.attached = self.weights[:documents].to(dtype).detach().requires_grad_()
-        parts = self.attached.split([math.prod(shape) for shape in self.shapes], 1)
-        factors = [part.unflatten(1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
-        by_visit: list[dict[str, tuple[Tensor, Tensor]]] = [{} for _ in range(self.visits + 1)]
-        for index, (visit, name, _) in enumerate(self.sites):
-            by_visit[visit][name] = (factors[index], factors[len(self.sites) + index])
-        return [LoRA(by_name, self.scale) for by_name in by_visit]
+    def follow(self, model: GPT) -> None:
+        """Take the model's output scales, which a bypass shares. With alpha / rank they go on B, the smallest place."""
+        scales = torch.ones(self.numel, device=self.runtime.device)
+        of_each_b = self.unpack(scales[None])[len(self.groups) :]
+        for (visit, name, _), of_b in zip(self.sites, of_each_b, strict=True):
+            of_b *= self.score.ttt_lora_alpha / self.score.ttt_lora_rank
+            if name in ("attn_out", "mlp_down"):
+                layer = cast(Layer, model.layers[self.visits[visit]])
+                of_b *= (layer.attn_scale if name == "attn_out" else layer.mlp_scale).detach()[:, None]
+        self.scales = scales
+
+    def unpack(self, rows: Tensor) -> list[Tensor]:
+        parts = rows.split([math.prod(shape) for shape in self.shapes], 1)
+        return [part.unflatten(1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def attach(self, documents: int, dtype: torch.dtype) -> dict[tuple[int, str], LoRA]:
+        """The adapters of the first so many documents, by visit and input."""
+        self.attached = self.weights.new_empty(documents, self.numel, dtype=dtype)
+        torch.mul(self.weights[:documents], self.scales, out=self.attached)  # scaled and cast in one pass
+        factors = self.unpack(self.attached.requires_grad_())
+        every_b = iter(factors[len(self.groups) :])
+        return {
+            place: LoRA(a, {name: next(every_b) for name in names})
+            for (place, names), a in zip(self.groups.items(), factors, strict=False)
+        }
 
     def learn(self, log_probs: Tensor, targets: Tensor, update: Callable[..., None]) -> None:
         """One step for each of the first documents, on the mean loss of its targets [documents, chunk]."""
@@ -2124,6 +2186,7 @@ class Adapters:
         # A sum over documents, whose adapters are separate: each gets the gradient of its own loss.
         loss = log_probs[:documents].gather(-1, targets[..., None]).sum() * (-growth / chunk_size)
         (grad,) = torch.autograd.grad(loss, self.attached)
+        grad *= self.scales
 
         self.steps += 1
         lr = score.ttt_lora_lr * growth
@@ -2148,7 +2211,7 @@ class DocumentReader:
         self.matrices = [cast(Layer, layer).matrices(self.model.dtype) for layer in self.model.layers]
         self.past: list[Any] = []  # under TTT_RECOMPUTE: by visit, the keys and values up to the chunk
         self.caches: list[KVCache] = []  # by visit, those of the last forward pass
-        self.loras: Sequence[LoRA | None] = [None] * (len(evaluator.visits) + 1)  # by visit, and for the head
+        self.loras: dict[tuple[int, str], LoRA] = {}
 
     def predict(self, ids: Tensor, scored: int, keep_keys: bool = False) -> Tensor:
         """ln p [B, scored, V] after each of the last `scored` tokens of the windows ids [B, T]."""
@@ -2176,12 +2239,17 @@ class DocumentReader:
         loras = self.loras
         self.caches = caches
         attachments = [
-            Attachments(lora=loras[visit], kv_cache=caches[visit] if caches else None, matrices=self.matrices[index])
+            Attachments(
+                attention_lora=loras.get((visit, "attention")),
+                mlp_lora=loras.get((visit, "mlp")),
+                kv_cache=caches[visit] if caches else None,
+                matrices=self.matrices[index],
+            )
             for visit, index in enumerate(visits)
         ]
         layout = AttentionLayout(torch.arange(ids.size(1), device=ids.device)[None], cached=cached)
         state = self.model(ids, layout, visits, attachments, self.evaluator.compiler.run_layer)
-        return self.model.logits(state[:, -scored:], loras[-1]).log_softmax(-1)
+        return self.model.logits(state[:, -scored:], loras.get((len(visits), "head"))).log_softmax(-1)
 
     def learn(self, log_probs: Tensor, targets: Tensor) -> None:
         """From the chunk that `predict` has just given `log_probs` for."""
@@ -2247,7 +2315,7 @@ class Evaluator:
         self.visits = model.config.visits(looped)
         self.window = score.ttt_eval_seq_len if score.ttt_enabled else score.eval_seq_len
         self.recompute = score.ttt_recompute if score.ttt_uses_kv_cache else self.window
-        self.adapters = Adapters(model.config, len(self.visits), settings, runtime) if score.ttt_enabled else None
+        self.adapters = Adapters(model, self.visits, settings, runtime) if score.ttt_enabled else None
         self.compiler = TTTCompiler(score.ttt_enabled and runtime.flash and runtime.compiles(repays_on_cpu=False))
         self.memory = min(gather(runtime.memory))  # all ranks must form the same batches
 
@@ -2314,7 +2382,8 @@ class Evaluator:
         """One epoch of SGD for all weights on the tokens scored so far. `last_a` is the last document's final A."""
         runtime = self.runtime
         model = self.model
-        if self.adapters and self.score.ttt_warm_start_a:
+        assert self.adapters
+        if self.score.ttt_warm_start_a:
             self.adapters.warm_a = last_a
         row_tokens = max(self.window, PHASE_STEP_TOKENS // 8)  # the same rows for any number of ranks
         shape = RowShape(row_tokens, self.window, segments=row_tokens, padded=False)
@@ -2335,6 +2404,7 @@ class Evaluator:
             optimizer.param_groups[0]["lr"] = PHASE_LR * (1 + math.cos(math.pi * step / len(starts))) / 2
             optimizer.step()
         model.requires_grad_(False).zero_grad()
+        self.adapters.follow(model)
 
     def score_jobs(
         self, split: Split, observations: Observations, schedule: Schedule, queue: JobQueue
@@ -3769,7 +3839,7 @@ class Runtime:
         self.has_tma = flash and info.capability >= 9  # Hopper's tensor memory accelerator, which up_kernel needs
         # The references, until choose_kernels has checked the fast ones.
         self.kernels = Kernels()
-        self.kernel_names = {"attention": "sdpa", "mlp": "plain", "loss": "plain"}
+        self.kernel_names = {"attention": "sdpa", "heads": "plain", "mlp": "plain", "loss": "plain"}
 
     @staticmethod
     def connect() -> torch.device:
@@ -5179,10 +5249,230 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) ->
 # ---- Triton kernels --------------------------------------------------------------------------------------------------
 
 
+# The heads are FlashAttention-2's algorithm (Dao, 2023), with the rest of reference_heads done on the way in and out.
+# A program takes one key/value head of one row, for a tile of tokens. The R query heads that share it are interleaved,
+# so a tile of M queries is M / R tokens. Tiles lie across segments, which a mask keeps apart: there are no slots to
+# pad. Scores are in bits, since exp2 is quicker than exp. Nothing is added atomically, so every run has the same bits.
+#     W, WG  elements from one token to the next in `joint`, and in its gradient
+#     HALF   ROPE_DIMS / 2      M  queries in a tile      N  keys in a tile
+
+
+def inverse_rms(x: tl.tensor) -> tl.tensor:
+    x = x.to(tl.float32)
+    return tl.rsqrt(tl.sum(x * x, 1) / x.shape[1] + 2.0**-23)
+
+
+def rotated(x: tl.tensor, rotary: tl.tensor, token: tl.tensor, HALF: tl.constexpr, SIGN: tl.constexpr) -> tl.tensor:
+    """apply_rotary, or with SIGN -1 its inverse. A product swaps the halves, since registers cannot be indexed."""
+    channel = tl.arange(0, x.shape[1])
+    turns = channel[None, :] < 2 * HALF
+    angle = rotary + token[:, None] * (2 * HALF) + channel % HALF
+    cos = tl.load(angle, turns, 1.0).to(tl.float32)
+    sin = tl.load(angle + HALF, turns, 0.0).to(tl.float32)
+    swap = tl.where(channel < HALF, SIGN * 1.0, SIGN * -1.0) * (channel[:, None] == (channel + HALF) % (2 * HALF))
+    return x * cos + tl.dot(x, swap.to(x.dtype)) * sin
+
+
+def keys_kernel(
+    joint: tl.tensor, rotary: tl.tensor, keys: tl.tensor, T: tl.tensor,
+    W: tl.constexpr, G: tl.constexpr, R: tl.constexpr, E: tl.constexpr, HALF: tl.constexpr, N: tl.constexpr,
+) -> None:  # fmt: skip
+    """keys [B, G, T, E], normed and rotated."""
+    group = tl.program_id(0) % G
+    row = tl.program_id(1).to(tl.int64)
+    token = tl.minimum(tl.program_id(0) // G * N + tl.arange(0, N), T - 1)  # past the end, the last is repeated
+    channel = tl.arange(0, E)
+    k = tl.load(joint + row * T * W + token[:, None] * W + (G * R + group) * E + channel)
+    key = rotated(k, rotary, token, HALF, 1) * inverse_rms(k)[:, None]
+    tl.store(keys + (row * G + group) * T * E + token[:, None] * E + channel, key.to(k.dtype))
+
+
+def query_tile(positions: tl.tensor, T: tl.tensor, G: tl.constexpr, R: tl.constexpr, M: tl.constexpr) -> tuple:
+    """This program's group and first token, and the token, the head and the position of each of its queries."""
+    group = tl.program_id(0) % G
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) // G * (M // R)  # late tiles have more keys, and start first
+    token = tl.minimum(first + tl.arange(0, M) // R, T - 1)
+    head = group * R + tl.arange(0, M) % R
+    return group, first, token, head, tl.load(positions + token).to(tl.int32)
+
+
+def heads_kernel(
+    joint: tl.tensor, gains: tl.tensor, rotary: tl.tensor, positions: tl.tensor, keys: tl.tensor, out: tl.tensor,
+    log_totals: tl.tensor, overlaps: tl.tensor, T: tl.tensor,
+    W: tl.constexpr, G: tl.constexpr, R: tl.constexpr, E: tl.constexpr, HALF: tl.constexpr,
+    GATES: tl.constexpr, XSA: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+) -> None:  # fmt: skip
+    """The heads. For the backward pass, [B, G, T, R]: log2 of each softmax's total, and XSA's y . v / v . v."""
+    group, first, token, head, position = query_tile(positions, T, G, R, M)
+    row = tl.program_id(1).to(tl.int64)
+    channel = tl.arange(0, E)
+    joint += row * T * W
+    keys += (row * G + group) * T * E
+    values = joint + (G * R + G + group) * E
+    q = tl.load(joint + token[:, None] * W + head[:, None] * E + channel)
+    scale = inverse_rms(q) * tl.load(gains + head) * (1.4426950408889634 / E**0.5)
+    q = (rotated(q, rotary, token, HALF, 1) * scale[:, None]).to(q.dtype)
+
+    peak = tl.full((M,), -1e30, tl.float32)
+    total = tl.zeros((M,), tl.float32)
+    y = tl.zeros((M, E), tl.float32)
+    latest_start = tl.max(token - position)  # of the tile's segments
+    for start in range(tl.min(token - position) // N * N, tl.minimum(first + M // R, T), N):
+        key = start + tl.arange(0, N)
+        k = tl.load(keys + key[:, None] * E + channel, key[:, None] < T, 0.0)
+        v = tl.load(values + key[:, None] * W + channel, key[:, None] < T, 0.0)
+        scores = tl.dot(q, k.T)
+        if (start < latest_start) | (start + N > first):
+            back = (token[:, None] - key).to(tl.uint32)  # huge for a key of the future
+            scores = tl.where(back <= position[:, None].to(tl.uint32), scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        odds = tl.exp2(scores - new_peak[:, None])
+        shrink = tl.exp2(peak - new_peak)
+        total = total * shrink + tl.sum(odds, 1)
+        y = tl.dot(odds.to(v.dtype), v, y * shrink[:, None])
+        peak = new_peak
+
+    slot = (row * G + group) * T * R + token * R + head % R
+    tl.store(log_totals + slot, peak + tl.log2(total))
+    if XSA:
+        own = tl.load(values + token[:, None] * W + channel).to(tl.float32)
+        overlap = tl.sum(y * own, 1) / tl.maximum(tl.sum(own * own, 1), 1e-24)
+        tl.store(overlaps + slot, overlap / total)
+        y -= overlap[:, None] * own
+    gate = 1 / total
+    for kind in tl.static_range(GATES):
+        gate *= tl.sigmoid(tl.load(joint + token * W + G * (R + 2) * E + kind * G * R + head).to(tl.float32))
+    tl.store(out + row * T * G * R * E + (token * G * R + head)[:, None] * E + channel, (y * gate[:, None]).to(q.dtype))
+
+
+def query_grad_kernel(
+    joint: tl.tensor, gains: tl.tensor, rotary: tl.tensor, positions: tl.tensor, keys: tl.tensor, out: tl.tensor,
+    log_totals: tl.tensor, overlaps: tl.tensor, upstream: tl.tensor, joint_grad: tl.tensor, gain_grads: tl.tensor,
+    queries: tl.tensor, y_grads: tl.tensor, deltas: tl.tensor, T: tl.tensor,
+    W: tl.constexpr, G: tl.constexpr, R: tl.constexpr, E: tl.constexpr, HALF: tl.constexpr,
+    WG: tl.constexpr, GATES: tl.constexpr, XSA: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradients of queries, gains and gates, and XSA's part of the values'. The last three are for the next kernel.
+
+    With y the softmax's mean of the values, out = gate (y - overlap v). So y need not be kept:
+        dy = gate (upstream - e v),   dv = -overlap dy - e out,   delta = dy . y = upstream . out,
+    where e = upstream . v / v . v.
+    """
+    group, first, token, head, position = query_tile(positions, T, G, R, M)
+    row = tl.program_id(1).to(tl.int64)
+    channel = tl.arange(0, E)
+    joint += row * T * W
+    joint_grad += row * T * WG
+    keys += (row * G + group) * T * E
+    value_column = (G * R + G + group) * E
+    slot = (row * G + group) * T * R + token * R + head % R
+    in_out = row * T * G * R * E + (token * G * R + head)[:, None] * E + channel
+    query_columns = head[:, None] * E + channel
+    dtype: tl.constexpr = joint.dtype.element_ty
+
+    dy = tl.load(upstream + in_out).to(tl.float32)
+    heads = tl.load(out + in_out).to(tl.float32)
+    delta = tl.sum(dy * heads, 1)
+    gate = tl.full((M,), 1, tl.float32)
+    for kind in tl.static_range(GATES):
+        gate_column = G * (R + 2) * E + kind * G * R + head
+        sigmoid = tl.sigmoid(tl.load(joint + token * W + gate_column).to(tl.float32))
+        tl.store(joint_grad + token * WG + gate_column, (delta * (1 - sigmoid)).to(dtype))
+        gate *= sigmoid
+    if XSA:
+        own = tl.load(joint + token[:, None] * W + value_column + channel).to(tl.float32)
+        e = (tl.sum(dy * own, 1) / tl.maximum(tl.sum(own * own, 1), 1e-24))[:, None]
+        dy = (dy - e * own) * gate[:, None]
+        dv = tl.sum((-tl.load(overlaps + slot)[:, None] * dy - e * heads).reshape(M // R, R, E), 1)
+        each_token = tl.minimum(first + tl.arange(0, M // R), T - 1)
+        tl.store(joint_grad + each_token[:, None] * WG + value_column + channel, dv.to(dtype))
+    else:
+        dy *= gate[:, None]
+    dy = dy.to(dtype)
+    q = tl.load(joint + token[:, None] * W + query_columns)
+    inverse = inverse_rms(q)
+    scale = inverse * tl.load(gains + head)
+    q = (rotated(q, rotary, token, HALF, 1) * (scale * (1.4426950408889634 / E**0.5))[:, None]).to(dtype)
+    tl.store(queries + slot[:, None] * E + channel, q)
+    tl.store(y_grads + slot[:, None] * E + channel, dy)
+    tl.store(deltas + slot, delta)
+
+    log_total = tl.load(log_totals + slot)
+    dq = tl.zeros((M, E), tl.float32)
+    latest_start = tl.max(token - position)
+    for start in range(tl.min(token - position) // N * N, tl.minimum(first + M // R, T), N):
+        key = start + tl.arange(0, N)
+        k = tl.load(keys + key[:, None] * E + channel, key[:, None] < T, 0.0)
+        v = tl.load(joint + value_column + key[:, None] * W + channel, key[:, None] < T, 0.0)
+        scores = tl.dot(q, k.T)
+        p_grad = tl.dot(dy, v.T)
+        if (start < latest_start) | (start + N > first):
+            back = (token[:, None] - key).to(tl.uint32)
+            scores = tl.where(back <= position[:, None].to(tl.uint32), scores, float("-inf"))
+        p = tl.exp2(scores - log_total[:, None])
+        dq = tl.dot((p * (p_grad - delta[:, None])).to(dtype), k, dq)
+
+    # Back through the rotation, the gain and the norm.
+    dq = rotated(dq.to(dtype), rotary, token, HALF, -1) / E**0.5
+    normed = tl.load(joint + token[:, None] * W + query_columns) * inverse[:, None]
+    gain_grad = tl.sum(dq * normed, 1)
+    tl.store(gain_grads + slot, gain_grad)
+    dq = (dq - normed * (gain_grad / E)[:, None]) * scale[:, None]
+    tl.store(joint_grad + token[:, None] * WG + query_columns, dq.to(dtype))
+
+
+def key_grad_kernel(
+    joint: tl.tensor, rotary: tl.tensor, ends: tl.tensor, keys: tl.tensor, log_totals: tl.tensor, joint_grad: tl.tensor,
+    queries: tl.tensor, y_grads: tl.tensor, deltas: tl.tensor, T: tl.tensor,
+    W: tl.constexpr, G: tl.constexpr, R: tl.constexpr, E: tl.constexpr, HALF: tl.constexpr,
+    WG: tl.constexpr, XSA: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradients of a tile of keys and values. `ends` says where each token's segment ends; None is all T."""
+    group = tl.program_id(0) % G
+    first = tl.program_id(0) // G * N
+    row = tl.program_id(1).to(tl.int64)
+    key = tl.minimum(first + tl.arange(0, N), T - 1)
+    channel = tl.arange(0, E)
+    slots = (row * G + group) * T * R
+    raw_keys = joint + row * T * W + key[:, None] * W + (G * R + group) * E + channel
+    key_grads = joint_grad + row * T * WG + key[:, None] * WG + (G * R + group) * E + channel
+    k = tl.load(keys + (row * G + group) * T * E + key[:, None] * E + channel)
+    v = tl.load(raw_keys + G * E)
+    end = tl.full((N,), T, tl.int32) if ends is None else tl.load(ends + key)
+
+    dk = tl.zeros((N, E), tl.float32)
+    dv = tl.zeros((N, E), tl.float32)
+    earliest_end = tl.min(end)
+    for start in range(first * R, tl.max(end) * R, M):
+        query = start + tl.arange(0, M)
+        inside = query < T * R
+        q = tl.load(queries + slots * E + query[:, None] * E + channel, inside[:, None], 0.0)
+        dy = tl.load(y_grads + slots * E + query[:, None] * E + channel, inside[:, None], 0.0)
+        log_total = tl.load(log_totals + slots + query, inside, 0.0)
+        delta = tl.load(deltas + slots + query, inside, 0.0)
+        scores = tl.dot(k, q.T)
+        p_grad = tl.dot(v, dy.T)
+        if (start < (first + N) * R) | (start + M > earliest_end * R):
+            ahead = (query - key[:, None] * R).to(tl.uint32)
+            scores = tl.where(ahead < ((end - key) * R)[:, None].to(tl.uint32), scores, float("-inf"))
+        p = tl.exp2(scores - log_total)
+        dv = tl.dot(p.to(k.dtype), dy, dv)
+        dk = tl.dot((p * (p_grad - delta)).to(k.dtype), q, dk)
+
+    if XSA:
+        dv += tl.load(key_grads + G * E)
+    tl.store(key_grads + G * E, dv.to(k.dtype), first + tl.arange(0, N)[:, None] < T)  # a repeat would add twice
+    dk = rotated(dk.to(k.dtype), rotary, key, HALF, -1) * 0.6931471805599453  # the queries were scaled to give bits
+    raw = tl.load(raw_keys)
+    inverse = inverse_rms(raw)[:, None]
+    normed = raw * inverse
+    tl.store(key_grads, ((dk - normed * (tl.sum(dk * normed, 1) / E)[:, None]) * inverse).to(k.dtype))
+
+
 def up_kernel(
     a: tl.tensor, b: tl.tensor, hidden: tl.tensor, out: tl.tensor, K: tl.constexpr, BACKWARD: tl.constexpr
 ) -> None:
-    """Forward, out = leaky_relu(a b', 0.5)^2. Backward, out = a b' times that function's slope, which `hidden` gives.
+    """Forward, out = leaky_relu(a b', 0.5)^2. Backward, out = a b times that function's slope, which `hidden` gives.
 
     The slope needs the sign of the activation's input. That rides in hidden's last bit, which saves storing the input.
     """
@@ -5196,7 +5486,7 @@ def up_kernel(
         column = tile % tiles_across * N
         y = tl.zeros((M, N), tl.float32)
         for k in range(0, K, a.block_shape[1]):
-            y = tl.dot(a.load([row, k]), b.load([column, k]).T, y)
+            y = tl.dot(a.load([row, k]), b.load([k, column]) if BACKWARD else b.load([column, k]).T, y)
         if BACKWARD:
             # The slope is 2 x for x > 0 and x / 2 below: 2 sqrt(h) and -sqrt(h).
             h = hidden.load([row, column]).to(tl.float32)
@@ -5246,28 +5536,97 @@ class Tiling(NamedTuple):
 
 
 UP_TILINGS = {False: Tiling(128, 256, 64, 8, 3), True: Tiling(128, 128, 64, 8, 4)}  # by BACKWARD
+HEADS_TILINGS = {
+    "keys": {"N": 64},
+    "heads": {"M": 64, "N": 64, "num_warps": 4, "num_stages": 3},
+    "query_grad": {"M": 64, "N": 64, "num_warps": 4, "num_stages": 3},
+    "key_grad": {"M": 64, "N": 64, "num_warps": 4, "num_stages": 3},
+}
+
+
+def operator(name: str, schema: str) -> Callable[[Any], Any]:
+    """Declare golf::name. It takes any strides, or Inductor would copy inputs that are views to be sure of theirs."""
+    return torch.library.custom_op(f"golf::{name}", mutates_args=(), schema=schema, tags=[torch.Tag.flexible_layout])
+
+
+def define_heads_operators(jit: Any) -> None:
+    """golf::heads and golf::heads_grad. `sizes` are G, R, E and GATES."""
+    kernels = {"keys": keys_kernel, "heads": heads_kernel, "query_grad": query_grad_kernel, "key_grad": key_grad_kernel}
+    compiled = {name: jit(kernel, do_not_specialize=["T"]) for name, kernel in kernels.items()}  # TTT has every T
+
+    def launch(name: str, joint: Tensor, *tensors: Tensor | None, **constants: int) -> None:
+        rows, tokens, _ = joint.shape
+        if joint.stride(2) != 1 or (rows > 1 and joint.stride(0) != tokens * joint.stride(1)):
+            joint = joint.contiguous()
+        tiling = HEADS_TILINGS[name]
+        tile_tokens = tiling["N"] if name.startswith("key") else tiling["M"] // constants["R"]
+        grid = (math.ceil(tokens / tile_tokens) * constants["G"], rows)
+        compiled[name][grid](joint, *tensors, tokens, joint.stride(1), **constants, **tiling)
+
+    def allocate_grads(joint: Tensor, log_totals: Tensor) -> tuple[Tensor, Tensor]:
+        _, tokens, width = joint.shape
+        stride = (width + 63) // 64 * 64  # each token starts a cache line
+        return joint.new_empty_strided(joint.shape, (tokens * stride, stride, 1)), torch.empty_like(log_totals)
+
+    def allocate_heads(joint: Tensor, gain: Tensor, rotary: Tensor, _: Tensor, sizes: list[int], xsa: bool) -> Any:
+        rows, tokens, _width = joint.shape
+        groups, ratio, head_dim, _gates = sizes
+        keys = joint.new_empty(rows, groups, tokens, head_dim)
+        out = joint.new_empty(rows, tokens, groups * ratio * head_dim)
+        return keys, out, gain.new_empty(rows, groups, tokens, ratio), gain.new_empty(rows, groups, tokens, ratio)
+
+    inputs = "Tensor joint, Tensor gain, Tensor rotary, Tensor positions, int[] sizes, bool xsa"
+
+    @operator("heads", f"({inputs}) -> (Tensor, Tensor, Tensor, Tensor)")
+    def heads(joint: Tensor, gain: Tensor, rotary: Tensor, positions: Tensor, sizes: list[int], xsa: bool) -> Any:
+        results = allocate_heads(joint, gain, rotary, positions, sizes, xsa)
+        shape = {"G": sizes[0], "R": sizes[1], "E": sizes[2], "HALF": rotary.size(-1) // 2}
+        rotary = rotary.contiguous()
+        launch("keys", joint, rotary, results[0], **shape)
+        launch("heads", joint, gain, rotary, positions, *results, **shape, GATES=sizes[3], XSA=xsa)
+        return results
+
+    @operator("heads_grad", f"({inputs}, Tensor[] results, Tensor? ends, Tensor upstream) -> (Tensor, Tensor)")
+    def heads_grad(*arguments: Any) -> Any:
+        joint, gain, rotary, positions, sizes, xsa, results, ends, upstream = arguments
+        keys, out, log_totals, _ = results
+        shape = {"G": sizes[0], "R": sizes[1], "E": sizes[2], "HALF": rotary.size(-1) // 2, "XSA": xsa}
+        grads = allocate_grads(joint, log_totals)
+        shape["WG"] = grads[0].stride(1)
+        rotary = rotary.contiguous()
+        passed_on = torch.empty_like(out), torch.empty_like(out), torch.empty_like(log_totals)
+        known = (gain, rotary, positions, *results, upstream.contiguous())
+        launch("query_grad", joint, *known, *grads, *passed_on, **shape, GATES=sizes[3])
+        launch("key_grad", joint, rotary, ends, keys, log_totals, grads[0], *passed_on, **shape)
+        return grads
+
+    heads.register_fake(allocate_heads)
+    heads_grad.register_fake(lambda joint, *others: allocate_grads(joint, log_totals=others[5][2]))
 
 
 @functools.cache
 def triton_kernels() -> dict[str, Any]:
-    """The fast `mlp` and `loss`. They launch through custom operators, which torch.compile leaves whole."""
-    global tl
+    """The fast `heads`, `mlp` and `loss`. They launch through custom operators, which torch.compile leaves whole."""
+    global tl, inverse_rms, rotated, query_tile
     import triton
     import triton.language as tl
     from triton.tools.tensor_descriptor import TensorDescriptor
 
+    inverse_rms, rotated, query_tile = map(triton.jit, (inverse_rms, rotated, query_tile))
+    define_heads_operators(triton.jit)
     run_up = triton.jit(up_kernel)
     run_loss = triton.jit(loss_kernel)
 
-    @torch.library.custom_op("golf::up", mutates_args=(), schema="(Tensor a, Tensor b, Tensor? hidden) -> Tensor")
+    @operator("up", "(Tensor a, Tensor b, Tensor? hidden) -> Tensor")
     def up(a: Tensor, b: Tensor, hidden: Tensor | None) -> Tensor:
-        out = a.new_empty(len(a), len(b))
         backward = hidden is not None
+        out = a.new_empty(len(a), b.size(1 if backward else 0))
         tiling = UP_TILINGS[backward]
+        b_tile = [tiling.depth, tiling.columns] if backward else [tiling.columns, tiling.depth]
         out_tile = [tiling.rows, tiling.columns]
         run_up[(Runtime.multiprocessors(a.device),)](
             TensorDescriptor.from_tensor(a.contiguous(), [tiling.rows, tiling.depth]),
-            TensorDescriptor.from_tensor(b.contiguous(), [tiling.columns, tiling.depth]),
+            TensorDescriptor.from_tensor(b.contiguous(), b_tile),
             TensorDescriptor.from_tensor(out if hidden is None else hidden.contiguous(), out_tile),
             TensorDescriptor.from_tensor(out, out_tile),
             a.size(1),
@@ -5277,9 +5636,7 @@ def triton_kernels() -> dict[str, Any]:
         )
         return out
 
-    loss_schema = "(Tensor x, Tensor t, float cap) -> (Tensor, Tensor)"
-
-    @torch.library.custom_op("golf::loss", mutates_args=(), schema=loss_schema)
+    @operator("loss", "(Tensor x, Tensor t, float cap) -> (Tensor, Tensor)")
     def loss(raw: Tensor, targets: Tensor, cap: float) -> tuple[Tensor, Tensor]:
         rows, vocab_size = raw.shape
         losses = raw.new_empty(rows, dtype=torch.float32)
@@ -5288,9 +5645,40 @@ def triton_kernels() -> dict[str, Any]:
         run_loss[(rows,)](raw.contiguous(), targets.contiguous(), losses, grad, cap, vocab_size, width, num_warps=8)
         return losses, grad
 
-    up.register_fake(lambda a, b, hidden: a.new_empty(a.size(0), b.size(0)))
+    up.register_fake(lambda a, b, hidden: a.new_empty(a.size(0), b.size(0 if hidden is None else 1)))
     loss.register_fake(lambda raw, *_: (raw.new_empty(raw.size(0), dtype=torch.float32), raw.new_empty(raw.shape)))
-    return {"mlp": fused_mlp, "loss": torch.ops.golf.loss.default}
+    return {"heads": fused_heads, "mlp": fused_mlp, "loss": torch.ops.golf.loss.default}
+
+
+class FusedHeads(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, joint: Tensor, gain: Tensor, rotary: Tensor, positions: Tensor, ends: Any, sizes: list[int], xsa: bool
+    ) -> Tensor:
+        results = torch.ops.golf.heads(joint, gain, rotary, positions, sizes, xsa)
+        ctx.save_for_backward(joint, gain, rotary, positions, ends, *results)
+        ctx.constants = (sizes, xsa)
+        return results[1]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        joint, gain, rotary, positions, ends, *results = ctx.saved_tensors
+        inputs = (joint, gain, rotary, positions, *ctx.constants)
+        joint_grad, gain_grads = torch.ops.golf.heads_grad(*inputs, results, ends, upstream)
+        gain_grad = gain_grads.sum((0, 2)).flatten() if ctx.needs_input_grad[1] else None
+        return joint_grad, gain_grad, None, None, None, None, None
+
+
+def fused_heads(
+    joint: Tensor, query_gain: Tensor, rotary: Tensor, layout: AttentionLayout, config: ModelSettings, xsa: bool
+) -> Tensor:
+    """All rows must have the same positions."""
+    ends = None
+    if layout.cu_seqlens is not None:
+        tokens = torch.arange(joint.size(1), device=joint.device)
+        ends = layout.cu_seqlens[torch.bucketize(tokens, layout.cu_seqlens, right=True)]
+    sizes = [config.num_kv_heads, config.num_heads // config.num_kv_heads, config.head_dim, config.head_gates]
+    return FusedHeads.apply(joint, query_gain.float(), rotary, layout.positions, ends, sizes, xsa)
 
 
 class FusedMLP(torch.autograd.Function):
@@ -5304,7 +5692,7 @@ class FusedMLP(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> Any:
         x, up, down, hidden = ctx.saved_tensors
         upstream = upstream.flatten(0, -2)
-        grad = torch.ops.golf.up(upstream, down.T, hidden)  # at the activation's input
+        grad = torch.ops.golf.up(upstream, down, hidden)  # at the activation's input
         up_grad = down_grad = None
         if ctx.needs_input_grad[1]:  # in TTT the weights are frozen
             up_grad = grad.T @ x.flatten(0, -2)
@@ -5356,6 +5744,15 @@ def kernel_test_cases(part: str, config: ModelSettings, tokens: int, runtime: Ru
     shape = RowShape(tokens, max_seqlen=min(tokens // 2, 2048), segments=tokens // 512 + 32, padded=True)
     text = synthetic_tokens(tokens - 9, 99, document_length=min(tokens * 2 // 3, 900))
     packed = shape.upload(shape.pack(text)[0], runtime).layout
+    if part == "heads":
+        joint = random(1, tokens, sum(config.joint_widths))
+        gain = torch.linspace(1, 3, config.num_heads, device=device)
+        table = rotary_table(config).to(device, runtime.train_dtype)
+        dense = AttentionLayout(torch.arange(tokens // 3, device=device)[None])
+        in_rows = joint[:, : tokens // 3 * 3].view(3, tokens // 3, -1)
+        kinds = {config.xsa_last_n > 0, config.xsa_last_n >= config.num_layers}  # of XSA, among the layers
+        cases = itertools.product(((joint, packed), (in_rows, dense)), kinds)
+        return [[x, gain, table[layout.positions, None], layout, config, xsa] for (x, layout), xsa in cases]
     head_counts = (config.num_heads, config.num_kv_heads, config.num_kv_heads)
     qkv = [random(1, tokens, heads, config.head_dim) for heads in head_counts]
     return [[*qkv, packed], [*qkv, AttentionLayout(packed.positions)]]
@@ -5366,7 +5763,9 @@ def outputs_and_gradients(kernel: Any, arguments: Sequence[Any], dtype: torch.dt
     result = kernel(*inputs, *arguments[len(inputs) :])
     if isinstance(result, tuple):  # the loss returns its gradient itself
         return [x.detach() for x in result]
-    return [result.detach(), *torch.autograd.grad(result, inputs, inputs[0].detach().flip(1))]
+    learnt = inputs[:2] if isinstance(arguments[-1], bool) else inputs  # the heads' third input is the rotary table
+    upstream = inputs[0].detach().flip(1)[..., : result.size(-1)]
+    return [result.detach(), *torch.autograd.grad(result, learnt, upstream)]
 
 
 def kernel_mismatch(part: str, name: str, config: ModelSettings, runtime: Runtime) -> str:
@@ -5387,7 +5786,8 @@ def kernel_mismatch(part: str, name: str, config: ModelSettings, runtime: Runtim
 def choose_kernels(settings: Settings, runtime: Runtime) -> None:
     """Off the clock: for each part, take the fastest kernel that agrees with its reference on every rank."""
     fused = ["triton"] if settings.run.triton_kernels and runtime.has_tma else []
-    candidates = {"attention": runtime.attention_kernels[:-1], "mlp": fused, "loss": fused}
+    heads = fused if settings.run.attention_kernel == "auto" else []
+    candidates = {"attention": runtime.attention_kernels[:-1], "heads": heads, "mlp": fused, "loss": fused}
     for part, names in candidates.items():
         for name in names:
             mismatch = formula_mismatch(part, settings.model) or kernel_mismatch(part, name, settings.model, runtime)
@@ -6006,7 +6406,7 @@ def check_model(config: ModelSettings, runtime: Runtime) -> None:
 def check_scoring_memory(plan: RunPlan) -> None:
     """Batches shrink to fit the memory, but not below one document."""
     runtime = plan.runtime
-    model = GPT(plan.settings.model, runtime.score_dtype, runtime.kernels)
+    model = GPT(plan.settings.model, runtime.score_dtype, runtime.kernels).to(runtime.device)
     needed = document_bytes(Evaluator(model, True, plan.settings, runtime, []), int(plan.split.lengths.max()))
     free = min(gather(runtime.describe(runtime.device).spare_bytes if runtime.on_gpu else free_host_memory()))
     if plan.settings.score.ttt_enabled and needed > 2 * free:  # the estimate is generous, and is of a backward pass

@@ -7,15 +7,16 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
 
 import train_gpt as tg
-from check_cuda import drive, h100, report
+from check_cuda import budgets, drive, h100, report
 from check_cuda.compiler import Compiler, Stopped
 
 CACHE = Path(__file__).resolve().parents[1] / ".check_cuda_cache"
@@ -55,7 +56,9 @@ def run_stages(stages: Sequence[str], settings: tg.Settings, show_traceback: boo
     return findings
 
 
-def check(settings: tg.Settings, options: argparse.Namespace) -> int:
+def check(variables: Mapping[str, Any], options: argparse.Namespace) -> int:
+    settings = tg.make_settings(variables)
+    prepare_process()
     started = time.perf_counter()
     row_tokens = drive.row_tokens(settings)
     findings = run_stages([options.only] if options.only else list(drive.STAGES), settings, options.traceback)
@@ -64,10 +67,14 @@ def check(settings: tg.Settings, options: argparse.Namespace) -> int:
 
     final_step = drive.step_name(settings.model, settings.model.visits(looped=True))
     result = report.summary(findings, final_step)
+    findings.faults += budgets.overruns(variables, result)
+    result["estimated_ms"] = report.estimates(findings.graphs, settings, row_tokens)
     result.update(row_tokens=row_tokens, torch=torch.__version__, seconds=round(time.perf_counter() - started))
     for fault in findings.faults:
         print(f"error: {fault}", file=sys.stderr)
     print(report.table(findings.graphs))
+    for order, milliseconds in result["estimated_ms"].items():
+        print(report.estimate_line(order, milliseconds))
     print(json.dumps(result))
     return 1 if findings.faults else 0
 
@@ -79,12 +86,10 @@ def main() -> int:
     )
     parser.add_argument("--only", choices=drive.STAGES, help="check one stage")
     parser.add_argument("--traceback", action="store_true", help="show torch's whole message if a fault ends a stage")
-    parser.add_argument("--code", type=Path, metavar="DIR", help="also write each graph's generated code there")
+    parser.add_argument("--code", type=Path, metavar="DIR", help="also write each graph's code and kernel list there")
     options = parser.parse_args()
     try:
-        settings = tg.make_settings(tg.requested_variables(os.environ))
-        prepare_process()
-        return check(settings, options)
+        return check(tg.requested_variables(os.environ), options)
     except tg.UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.status

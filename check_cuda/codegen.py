@@ -1,10 +1,12 @@
 """Take one graph, traced on meta tensors, through Inductor's CUDA code generation."""
 
 import ast
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch._guards import detect_fake_mode
@@ -17,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 from check_cuda.h100 import CUDA
 from check_cuda.meta import META
 
+LARGE_BUFFER = 1 << 22  # elements
 SETTINGS = {
     "shape_padding": False,  # it decides by timing products on the card
     "joint_graph_constant_folding": False,  # it needs values
@@ -25,15 +28,26 @@ SETTINGS = {
 }
 
 
+class Launch(NamedTuple):
+    """One kernel, at the sizes that it was traced with."""
+
+    bytes: int
+    reads: list[str]  # the large buffers, like bfloat16[98304,512]
+    writes: list[str]
+    operators: list[str]
+
+
 @dataclass
 class Code:
     """What Inductor made of a graph."""
 
     source: str  # the module that a GPU would run
-    kernels: int  # launches of generated kernels
+    generated: list[Launch]
     external_calls: int  # products, attention and our own operators
-    pointwise_bytes: int  # read and written by the generated kernels
     faults: list[str]
+    # Of our own operators: the launches beyond one a call, and their traffic beyond a product's or attention's.
+    further_launches: int = 0
+    own: list[Launch] = field(default_factory=list)
 
     def triton_sources(self) -> dict[str, str]:
         """Each generated kernel's source, by its name."""
@@ -93,6 +107,23 @@ def launches(step: Any) -> bool:
     return not isinstance(step.node, ir.NopKernel | ir.MultiOutput)
 
 
+def describe_launch(step: Any) -> Launch:
+    def large(accesses: Any) -> list[str]:
+        found = []
+        for name in sorted({access.name for access in accesses} - V.graph.removed_buffers):
+            buffer = V.graph.try_get_buffer(name)
+            shape = [V.graph.sizevars.size_hint(size) for size in buffer.get_size()] if buffer else []
+            if math.prod(shape) >= LARGE_BUFFER:
+                found.append(f"{buffer.get_dtype()}{shape}".removeprefix("torch.").replace(" ", ""))
+        return found
+
+    origins = {origin for part in step.get_nodes() for origin in part.node.origins}
+    operators = {str(origin.meta.get("original_aten", "")).removeprefix("aten.").split(".")[0] for origin in origins}
+    accesses = step.read_writes
+    size = step.get_read_write_buffers_sizes()
+    return Launch(size, large(accesses.reads), large(accesses.writes), sorted(operators - {""}))
+
+
 def generate(graph: fx.GraphModule, inputs: Sequence[Any], is_backward: bool, is_inference: bool) -> Code:
     """The steps of Inductor's own compiler, short of loading the result onto a card. It rewrites the graph."""
     fake_mode: Any = detect_fake_mode(inputs)
@@ -113,9 +144,8 @@ def generate(graph: fx.GraphModule, inputs: Sequence[Any], is_backward: bool, is
             generated = [step for step in steps if not step.is_extern()]
             return Code(
                 source=module.value,
-                kernels=len(generated),
+                generated=list(map(describe_launch, generated)),
                 external_calls=len(steps) - len(generated),
-                pointwise_bytes=sum(step.get_read_write_buffers_sizes() for step in generated),
                 faults=cpu_kernels(steps),
             )
 
@@ -133,7 +163,7 @@ def shapes_only(graph: fx.GraphModule) -> Callable[[list[Any]], list[Any]]:
         for traced, given in zip(inputs, arguments, strict=True):
             for size, value in zip(sizes(traced), sizes(given), strict=True):
                 if isinstance(size, torch.SymInt):
-                    known[size.node.expr] = value
+                    known[size.node.expr] = sympy.Integer(value)
 
         def concrete(x: Any) -> Any:
             if isinstance(x, torch.SymInt):

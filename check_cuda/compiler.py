@@ -84,12 +84,15 @@ class Compiler:
             name += f" #{namesakes + 1}"
 
         run = codegen.shapes_only(graph)
-        faults = codegen.cpu_inputs(graph, [] if is_backward else sources) + self.kernels.compile_own(graph)
+        own = self.kernels.compile_own(graph)
+        faults = codegen.cpu_inputs(graph, [] if is_backward else sources) + own.faults
         try:
             with torch._inductor.config.patch(codegen.SETTINGS):
                 code = codegen.generate(graph, inputs, is_backward, is_inference)
         except Exception as error:
             raise Stopped(f"{name}: {explain(error)}") from error
+        code.further_launches = own.further_launches
+        code.own = own.traffic
         self.graphs[name] = code
         self.faults += [f"{name}: {fault}" for fault in faults + code.faults]
         for kernel, source in code.triton_sources().items():

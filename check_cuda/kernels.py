@@ -2,8 +2,9 @@
 
 import logging
 import multiprocessing
+from collections.abc import Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, fx
 from torch._inductor.codecache import PyCodeCache
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from check_cuda.codegen import Launch
 from check_cuda.h100 import SHARED_MEMORY_BYTES
 from check_cuda.meta import META
 
@@ -57,6 +59,41 @@ def example(node: fx.Node) -> Any:
     return torch.empty_strided(list(map(hint, x.shape)), list(map(hint, x.stride())), dtype=x.dtype, device=META)
 
 
+def heads_traffic(tokens: int, sizes: Sequence[int], rope_dims: int, itemsize: int) -> tuple[int, int]:
+    """The bytes that golf::heads and golf::heads_grad move, beyond those of any attention kernel.
+
+    That one reads q, k and v and writes the heads; backward it reads those four and a gradient, and writes three.
+    """
+    groups, ratio, head_dim, gates = sizes
+    heads = groups * ratio
+    of_queries = heads * head_dim * itemsize  # all for one token
+    of_keys = groups * head_dim * itemsize
+    of_gates = gates * heads * itemsize
+    statistic = heads * 4
+    place = rope_dims * itemsize + 8  # the rotary row, and a position or an end
+    forward = 2 * of_keys + of_gates + 2 * statistic + 2 * place  # the keys are normed in a pass of their own
+    # Queries, dy and XSA's part of dv go from one kernel to the next, which reads v and both forms of k again.
+    backward = 4 * of_queries + 5 * of_keys + 2 * of_gates + 6 * statistic + 2 * place
+    return tokens * forward, tokens * backward
+
+
+def own_traffic(operator: str, arguments: Sequence[Any]) -> list[Launch]:
+    """The MLP's kernel is a product, and the loss's belongs to the head's."""
+    if not operator.startswith("golf::heads"):
+        return []
+    joint, _, rotary, _, sizes, *_ = arguments
+    forward, backward = heads_traffic(joint.size(0) * joint.size(1), sizes, rotary.size(-1), joint.element_size())
+    return [Launch(forward if operator == "golf::heads" else backward, [], [], [operator])]
+
+
+class OwnKernels(NamedTuple):
+    """Of one graph."""
+
+    faults: list[str]
+    further_launches: int  # beyond one a call
+    traffic: list[Launch]
+
+
 class Kernels:
     """Every distinct kernel, compiled once. One worker keeps up, while its parent traces the next graph."""
 
@@ -72,7 +109,7 @@ class Kernels:
             label = f"{graph}: kernel does not compile: {name}"
             self.generated[source] = (label, self.pool.submit(compile_generated, source))
 
-    def compile_own(self, graph: fx.GraphModule) -> list[str]:
+    def compile_own(self, graph: fx.GraphModule) -> OwnKernels:
         """Run our operators' real launch code on the graph's shapes, with Triton told to compile and not launch."""
         from triton import JITFunction
 
@@ -82,18 +119,25 @@ class Kernels:
             binary = launch(kernel, *arguments, **options | {"warmup": True})
             check_fits(binary.metadata.shared)
             self.own[binary.hash] = binary.name
+            launched.append(binary.name)
 
+        launched: list[str] = []
+        traffic: list[Launch] = []
+        calls = 0
         faults: dict[Any, str] = {}
         with mock.patch.object(JITFunction, "run", compile_only), unset_fake_temporarily():
             for node in graph.graph.nodes:
                 if getattr(node.target, "namespace", None) != OUR_OPERATORS or node.target in faults:
                     continue
                 body = torch._library.custom_ops.OPDEFS[node.target.name()]._init_fn
+                arguments: Any = fx.map_arg(node.args, example)
+                traffic += own_traffic(node.target.name(), arguments)
+                calls += 1
                 try:
-                    body(*fx.map_arg(node.args, example), **fx.map_arg(node.kwargs, example))
+                    body(*arguments, **fx.map_arg(node.kwargs, example))
                 except Exception as error:
                     faults[node.target] = f"kernel does not compile: {node.target.name()}: {cause(error)}"
-        return list(faults.values())
+        return OwnKernels(list(faults.values()), len(launched) - calls, traffic)
 
     def finish(self) -> list[str]:
         """Wait for the worker, and return its faults."""

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import train_gpt as tg
 from check_cuda.codegen import Code
+from check_cuda.cost import estimate_ms
 
 
 @dataclass
@@ -22,11 +24,11 @@ class Findings:
 
 def figures(*graphs: Code) -> dict[str, int]:
     """Of these graphs together."""
-    kernels = sum(code.kernels for code in graphs)
+    kernels = sum(len(code.generated) for code in graphs)
     return {
         "kernels": kernels,
-        "launches": kernels + sum(code.external_calls for code in graphs),
-        "pointwise_mib": round(sum(code.pointwise_bytes for code in graphs) / 2**20),
+        "launches": kernels + sum(code.external_calls + code.further_launches for code in graphs),
+        "pointwise_mib": round(sum(launch.bytes for code in graphs for launch in code.generated + code.own) / 2**20),
     }
 
 
@@ -49,6 +51,22 @@ def summary(findings: Findings, final_step: str) -> dict[str, Any]:
     }
 
 
+def estimates(graphs: Mapping[str, Code], settings: tg.Settings, row_tokens: int) -> dict[str, dict[str, float]]:
+    """By layer order, the estimated milliseconds of each part of a step."""
+    optimizer = [code for name, code in graphs.items() if name.startswith("optimizer")]
+    found = {}
+    for order in ("unlooped", "looped"):
+        if both_passes(graphs, f"step {order}"):
+            counts = figures(graphs[f"step {order} forward"], graphs[f"step {order} backward"], *optimizer)
+            found[order] = estimate_ms(settings, order == "looped", row_tokens, counts)
+    return found
+
+
+def estimate_line(order: str, milliseconds: Mapping[str, float]) -> str:
+    parts = ", ".join(f"{part} {spent}" for part, spent in milliseconds.items() if part != "total")
+    return f"estimate, not a measurement: step {order} {milliseconds['total']} ms ({parts})"
+
+
 def table(graphs: Mapping[str, Code]) -> str:
     lines = [f"{'graph':<40}{'kernels':>8}{'launches':>10}{'MiB':>9}"]
     for name, code in graphs.items():
@@ -56,7 +74,18 @@ def table(graphs: Mapping[str, Code]) -> str:
     return "\n".join(lines)
 
 
+def kernel_list(code: Code) -> str:
+    lines = []
+    for launch in code.generated + code.own:
+        lines.append(f"{launch.bytes / 2**20:6.0f} MiB  {' '.join(launch.operators)}")
+        if launch.reads or launch.writes:
+            lines.append(f"{'':12}{' '.join(launch.reads)} -> {' '.join(launch.writes)}")
+    return "\n".join(lines) + "\n"
+
+
 def write_code(graphs: Mapping[str, Code], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, code in graphs.items():
-        (folder / f"{name.replace(' ', '_')}.py").write_text(code.source)
+        stem = name.replace(" ", "_")
+        (folder / f"{stem}.py").write_text(code.source)
+        (folder / f"{stem}.txt").write_text(kernel_list(code))

@@ -1,0 +1,34 @@
+"""An estimate of a training step's time on one of eight H100s, from the counts. It leaves out communication."""
+
+from collections.abc import Mapping
+
+import train_gpt as tg
+
+PRODUCT_FLOPS = 620e12  # a second, over the step's own shapes. One large square product reaches 798e12
+ATTENTION_FLOPS = 270e12  # of the 3.5 forward passes that attention needs at least
+MEMORY_BYTES = 3e12  # a second
+LAUNCH_SECONDS = 2e-6  # between two kernels on the card; the host runs ahead
+# The mean number of keys that a query of FineWeb sees, by where documents are cut.
+KEYS_SEEN = {1024: 407, 2048: 649, 3072: 804}
+
+
+def keys_seen(seq_len: int) -> float:
+    nearest = min(KEYS_SEEN, key=lambda known: abs(known - seq_len))
+    return min(seq_len / 2, KEYS_SEEN[nearest] * (seq_len / nearest) ** 0.6)
+
+
+def estimate_ms(settings: tg.Settings, looped: bool, row_tokens: int, counts: Mapping[str, int]) -> dict[str, float]:
+    """By part, for one row at TRAIN_SEQ_LEN. `counts` are the figures of its two passes and of the optimizer."""
+    config = settings.model
+    visits = len(config.visits(looped))
+    products = tg.step_flops(settings, looped) * row_tokens / settings.train.train_batch_tokens
+    attention = 3.5 * 4 * config.model_dim * keys_seen(settings.train.train_seq_len) * row_tokens * visits
+    loss_bytes = 2 * 2 * config.vocab_size * row_tokens  # bfloat16 logits in, and their gradient out
+    seconds = {
+        "products": products / PRODUCT_FLOPS,
+        "attention": attention / ATTENTION_FLOPS,
+        "memory": (counts["pointwise_mib"] * 2**20 + loss_bytes) / MEMORY_BYTES,
+        "launches": counts["launches"] * LAUNCH_SECONDS,
+    }
+    seconds["total"] = sum(seconds.values())
+    return {part: round(1000 * spent, 1) for part, spent in seconds.items()}
