@@ -24,6 +24,7 @@ Glossary:
     BOS          the token that starts a document. As a target it ends the document before it
     target       a token to predict. Target i of a text is its token i + 1, and position i is where it is predicted
     stream       all the validation tokens, in order
+    fusion       the model reads a lone space and the case marker after it as one token
     segment      a document, or a piece of a long one. Attention stays inside it
     visit        one run of one layer. Looped layers are visited several times in a forward pass
     checkpoint   the averaged weights and their Hessians: all that the training clock produced
@@ -76,7 +77,7 @@ import symtable
 import sys
 import time
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -164,11 +165,17 @@ class RunSettings:
 @dataclass(frozen=True)
 class ModelSettings:
     vocab_size: int = setting(8192, "Tokens; follows the tokenizer", low=2, high=65536)
+    fuse_markers: bool = setting(True, "Read a lone space and the case marker after it as one token")
+    fused_ids: str = setting(
+        "",
+        "Follows the tokenizer: that space's id, and then each marker's and its pair's",
+        form=r"\d{1,5}(,\d{1,5},\d{1,5})+",
+    )
     num_layers: int = setting(11, "Layers", low=1)
     model_dim: int = setting(512, "Width, a multiple of 8", low=8)
     num_heads: int = setting(8, "Query heads", low=1)
     num_kv_heads: int = setting(4, "Key/value heads", low=1)
-    mlp_mult: float = setting(4.0, "MLP width over model width", low=0.125)
+    mlp_mult: float = setting(5.0, "MLP width over model width", low=0.125)
     rope_dims: int = setting(16, "Channels of each head that rotate", low=2)
     rope_base: float = setting(10000.0, "Base of the rotary frequencies", low=1)
     logit_softcap: float = setting(30.0, "Logits are squashed to within this", low=1)
@@ -186,6 +193,11 @@ class ModelSettings:
     gated_attention: bool = setting(False, "Gate each head's output by the whole attention input")
     ve_dim: int = setting(0, "Width of a second token table, which is added to attention's values; 0 is off")
     ve_layers: str = setting("7,8,9,10", "The layers that add it", form=r"\d+(,\d+)*")
+
+    @property
+    def fusion(self) -> MarkerFusion:
+        space, *others = map(int, (self.fused_ids or "0").split(","))
+        return MarkerFusion(space, markers=tuple(others[::2]), fused=tuple(others[1::2]))
 
     @property
     def value_layers(self) -> list[int]:
@@ -226,11 +238,11 @@ class TrainSettings:
     iterations: int = setting(20000, "Most steps; the schedule follows whichever limit is nearer", low=1)
     train_batch_tokens: int = setting(786432, "Tokens in a step", low=1, high=2**31)
     micro_batches: int = setting(8, "Parts of a step, each clipped on its own and dealt out to the ranks", low=1)
-    train_seq_len: int = setting(2048, "Documents are cut every N tokens", low=1, high=MAX_CONTEXT)
+    train_seq_len: int = setting(3072, "Documents are cut every N tokens", low=1, high=MAX_CONTEXT)
     train_seq_schedule: str = setting(
-        "",
-        "Other cuts earlier in the run, as tokens@until, like 1024@0.1,2048@0.7",
-        form=r"[1-9]\d*@\d*\.?\d+(,[1-9]\d*@\d*\.?\d+)*",
+        "1024@0.1,2048@0.7",
+        "Earlier cuts, as tokens@until; 0, or giving TRAIN_SEQ_LEN alone, is none",
+        form=r"0|[1-9]\d*@\d*\.?\d+(,[1-9]\d*@\d*\.?\d+)*",
     )
     grad_clip_norm: float = setting(0.3, "Largest gradient norm of a micro-batch; 0 is off")
     warmup_steps: int = setting(20, "Steps on synthetic tokens that prime the compiler, off the clock")
@@ -310,14 +322,15 @@ class ScoreSettings:
     scorer: str = setting(
         "auto", "Headline scorer; auto is the last one enabled", choices=("auto", "control", *SCORER_SWITCHES)
     )
-    eval_seq_len: int = setting(2560, "Without TTT, documents are cut every N tokens", low=1, high=MAX_CONTEXT)
+    eval_seq_len: int = setting(3072, "Without TTT, documents are cut every N tokens", low=1, high=MAX_CONTEXT)
     eval_stride: int = setting(0, "Without TTT, slide the window by N tokens instead of cutting; 0 is off")
     ttt_enabled: bool = setting(True, "Adapt to each document after scoring each chunk of it")
-    ttt_chunk_size: int = setting(48, "Targets scored between two updates, at first", low=1)
+    ttt_chunk_size: int = setting(48, "Targets scored between two updates", low=1)
+    ttt_first_chunk: int = setting(16, "Chunks start this small, and grow as a quarter of their position; 0 is off")
     ttt_chunk_growth: float = setting(0.0, "Later chunks grow to this share of their position in the document", 0, 1e6)
     ttt_max_chunk: int = setting(256, "Chunks stop growing at this size", low=1)
     ttt_recompute: int = setting(MAX_CONTEXT, "Tokens before a chunk that are read again; earlier keys are cached")
-    ttt_eval_seq_len: int = setting(2560, "Tokens that the model reads for a chunk", low=1, high=MAX_CONTEXT)
+    ttt_eval_seq_len: int = setting(3072, "Tokens that the model reads for a chunk", low=1, high=MAX_CONTEXT)
     ttt_batch_size: int = setting(32, "Most documents scored side by side", low=1, high=2**20)
     ttt_lora_rank: int = setting(80, "Rank of the adapters", low=1)
     ttt_lora_alpha: float = setting(144.0, "An adapter's output is multiplied by alpha over rank")
@@ -329,17 +342,18 @@ class ScoreSettings:
     ttt_v_lora: bool = setting(False, "Adapt the values")
     ttt_o_lora: bool = setting(True, "Add an adapter from the attention's input to its output")
     ttt_mlp_lora: bool = setting(True, "Add an adapter from the MLP's input to its output")
-    phased_ttt_prefix_docs: int = setting(0, "With TTT, all weights also learn from the first N documents; 0 is off")
-    phased_ttt_num_phases: int = setting(3, "Those documents are scored in N parts, with SGD after each", 1, 1000)
-    ttt_warm_start_a: bool = setting(False, "After a phase, documents start from the A that its last one ended with")
+    phased_ttt_prefix_docs: int = setting(2500, "With TTT, all weights also learn from the first N documents; 0 is off")
+    phased_ttt_num_phases: int = setting(1, "Those documents are scored in N parts, with SGD after each", 1, 1000)
+    ttt_warm_start_a: bool = setting(True, "After a phase, documents start from the A that its last one ended with")
+    asym_logit_rescale: bool = setting(True, "A phase also learns one softcap for positive logits and one for negative")
     ngram_tilt_enabled: bool = setting(True, "Also total the scorers tilt and hedge")
     token_order: int = setting(16, "A hint's context is the last N - 1 tokens", low=2, high=256)
     token_threshold: float = setting(0.8, "Least share of a context's followers that makes a hint", high=1)
     token_boost: float = setting(2.625, "Nats added to a hint's logit", high=30)
-    within_tau: float = setting(0.45, "Least share for a hint from the tokens of the word so far", high=1)
+    within_tau: float = setting(0.45, "Least share for a hint from the tokens of the word so far")
     within_boost: float = setting(0.0, "Boost of such a hint; 0 is off", high=30)
     word_order: int = setting(4, "A word hint's context is the last N - 2 words and the word so far", low=2, high=64)
-    word_tau: float = setting(0.65, "Least share for a word hint", high=1)
+    word_tau: float = setting(0.65, "Least share for a word hint")
     word_boost: float = setting(0.0, "Boost of a word hint; 0 is off", high=30)
     agree_add_boost: float = setting(0.5, "Added to the boost when two sources give the same hint", high=30)
     ngram_cache: bool = setting(False, "Also total the scorer cache")
@@ -586,7 +600,7 @@ def activation(x: Tensor, config: ModelSettings) -> Tensor:
     return F.leaky_relu(x, 0.5).square()
 
 
-def softcap(raw_logits: Tensor, cap: float) -> Tensor:
+def softcap(raw_logits: Tensor, cap: float | Tensor) -> Tensor:
     """cap * tanh(raw / cap), as in Gemma 2, through the sigmoid, which is quicker."""
     return torch.sigmoid(raw_logits.float() * (2 / cap)) * (2 * cap) - cap
 
@@ -819,6 +833,7 @@ class GPT(nn.Module):
     """Float32 weights, cast to `dtype` as they are used. The embedding is also the output matrix."""
 
     rotary: Tensor
+    softcaps: nn.Parameter | None  # for positive and for negative logits. Only a phase of the evaluation makes them
 
     def __init__(self, config: ModelSettings, dtype: torch.dtype, kernels: Kernels) -> None:
         super().__init__()
@@ -840,6 +855,7 @@ class GPT(nn.Module):
             self.value_table = filled(0, config.vocab_size, config.ve_dim)
             self.value_strength = filled(0.1, 1)
             self.value_projection = filled(0, config.kv_dim, config.ve_dim)
+        self.register_parameter("softcaps", None)
         self.register_buffer("rotary", rotary_table(config).to(dtype), persistent=False)
 
     def randomize(self, seed: int) -> GPT:
@@ -909,6 +925,8 @@ class GPT(nn.Module):
         raw_logits = F.linear(state, self.embedding.to(state.dtype))
         if lora is not None:
             raw_logits = raw_logits + lora.changes(state)["embedding"]
+        if self.softcaps is not None:
+            return softcap(raw_logits, torch.where(raw_logits > 0, self.softcaps[0], self.softcaps[1]))
         return softcap(raw_logits, self.config.logit_softcap)
 
     def summed_loss(self, state: Tensor, targets: Tensor) -> Tensor:
@@ -1101,6 +1119,9 @@ class Optimizer:
 # ======================================================================================================================
 
 
+Shards = Sequence[Any]  # of tokens, each an array or a FusedText
+
+
 class Row(NamedTuple):
     """Consecutive training tokens, with their documents packed end to end."""
 
@@ -1160,7 +1181,48 @@ class RowShape:
         return Row(runtime.upload(row.ids), runtime.upload(row.targets), layout)
 
 
-def read_wrapping(shards: Sequence[np.ndarray], start: int, count: int) -> np.ndarray:
+class MarkerFusion(NamedTuple):
+    """The official tokenizer cuts " Hello" into a lone space, a case marker and "hello". The model reads the first two
+    as one token (#2109), under an id that the data leaves free. That saves a twelfth of the tokens.
+
+    `unfuse` undoes it exactly, so a code for the fused tokens is a code for the data set's. With no markers, it is off.
+    """
+
+    space: int = 0
+    markers: tuple[int, ...] = ()
+    fused: tuple[int, ...] = ()  # for each marker
+
+    def pairs(self, tokens: np.ndarray) -> np.ndarray:
+        """The positions of the spaces that a marker follows."""
+        spaces = np.flatnonzero(tokens[:-1] == self.space)
+        return spaces[np.isin(tokens[spaces + 1], self.markers)]
+
+    def fuse(self, tokens: np.ndarray) -> np.ndarray:
+        pairs = self.pairs(tokens)
+        result = np.array(tokens)
+        for marker, fused in zip(self.markers, self.fused, strict=True):
+            result[pairs[tokens[pairs + 1] == marker]] = fused
+        return np.delete(result, pairs + 1)
+
+    def unfuse(self, tokens: np.ndarray) -> np.ndarray:
+        result = np.array(tokens)
+        for marker, fused in zip(self.markers, self.fused, strict=True):
+            result[tokens == fused] = marker
+        return np.insert(result, np.flatnonzero(result != tokens), self.space)
+
+    def unfused_length(self, tokens: np.ndarray) -> int:
+        return len(tokens) + int(np.isin(tokens, self.fused).sum())
+
+    def spell(self, spellings: Sequence[bytes]) -> list[bytes]:
+        """The bytes of the model's tokens, from those of the data set's."""
+        marker_of = dict(zip(self.fused, self.markers, strict=True))
+        return [b" " + spellings[marker_of[i]] if i in marker_of else own for i, own in enumerate(spellings)]
+
+
+NO_FUSION = MarkerFusion()
+
+
+def read_wrapping(shards: Shards, start: int, count: int) -> np.ndarray:
     """Tokens of the endless text that the shards make when read in order, over and over."""
     start %= sum(map(len, shards))
     endless = itertools.cycle(shards)
@@ -1174,7 +1236,7 @@ def read_wrapping(shards: Sequence[np.ndarray], start: int, count: int) -> np.nd
 
 
 def training_batches(
-    shards: Sequence[np.ndarray], first_step: int, shape: RowShape, train: TrainSettings, runtime: Runtime
+    shards: Shards, first_step: int, shape: RowShape, train: TrainSettings, runtime: Runtime
 ) -> Iterator[list[list[Row]]]:
     """This rank's micro-batches, step by step. A thread reads and packs one step ahead."""
     tokens = train.micro_batch_tokens
@@ -1224,7 +1286,7 @@ class Trainer:
         self.row_loss = compile_row_loss(self.model, runtime, self.compiled)
         self.peak_flops = sum(gather(runtime.peak_flops()))  # for the log
 
-    def batches(self, shards: Sequence[np.ndarray], first_step: int = 0, seq_len: int = 0) -> Iterator[list[list[Row]]]:
+    def batches(self, shards: Shards, first_step: int = 0, seq_len: int = 0) -> Iterator[list[list[Row]]]:
         rows = dataclasses.replace(self.rows, seq_len=seq_len)
         return training_batches(shards, first_step, rows, self.settings.train, self.runtime)
 
@@ -1249,7 +1311,7 @@ class Trainer:
         self.optimizer.step(lr_multiplier(progress, train), muon_momentum(self.optimizer.steps, train))
         return wait_for_vote()
 
-    def take_steps(self, shards: Sequence[np.ndarray], clock: Clock, seconds: float, monitor: TrainingMonitor) -> bool:
+    def take_steps(self, shards: Shards, clock: Clock, seconds: float, monitor: TrainingMonitor) -> bool:
         """Train until the seconds or the steps run out. Return whether the last step was looped."""
         train = self.settings.train
         elapsed = clock.spent
@@ -1276,7 +1338,7 @@ class Trainer:
         return looped
 
     def calibrate(
-        self, shards: Sequence[np.ndarray], first_step: int, visits: tuple[int, ...], out_of_time: Callable[[], bool]
+        self, shards: Shards, first_step: int, visits: tuple[int, ...], out_of_time: Callable[[], bool]
     ) -> tuple[dict[str, Tensor], int]:
         """The Hessians of section 6, as means over tokens and sums over visits, and the batches read: at least one."""
         train = self.settings.train
@@ -1391,7 +1453,7 @@ def train_model(
         runtime.synchronize()
         return max(gather(clock.read())) + reserve.last_batch > budget
 
-    shards = dataset.shards("train")
+    shards = dataset.training_text(settings.model.fusion)
     graphs = graphs_compiled()
     with deferred_signals() as signals:
         clock.start()
@@ -1941,9 +2003,9 @@ def load_model(metadata: ModelMetadata, weights: Mapping[str, Tensor], runtime: 
 #   1. The model, with the adapters as they stand, reads the window that ends with the chunk.
 #   2. Its distributions for the chunk's targets are final, and go to the scorers.
 #   3. Only then do the adapters take one AdamW step on those targets.
-# The adapters are dropped when the document ends, and the model's own weights stay as they are. So documents do not
-# depend on each other, and ranks take them in batches of similar length. The exception, off by default, is phased TTT
-# (#1854): between phases, all weights take an epoch of SGD on the documents that have been scored.
+# The adapters are dropped when the document ends. So documents do not depend on each other, and ranks take them in
+# batches of similar length. The exception is phased TTT (#1854): between phases, by default once, all weights take an
+# epoch of SGD on the documents that have been scored.
 #
 # The scorers do carry state from one document to the next. So the batches keep only a few numbers of each
 # distribution, and rank 0 replays those through the scorers in the stream's own order. Part II plans this as a
@@ -1964,6 +2026,7 @@ class Split:
     tokens: np.ndarray  # [N + 1], starting with a BOS
     target_bytes: np.ndarray  # [N], of the original text: from the data set's sidecar files, or else piece_bytes
     whole: bool = True  # or else it is a subset
+    fusion: MarkerFusion = NO_FUSION  # that has been applied to the data set's tokens
 
     @functools.cached_property
     def starts(self) -> np.ndarray:
@@ -1982,7 +2045,17 @@ class Split:
         if targets:
             stop = min(stop, targets)
         whole = self.whole and stop == len(self.target_bytes)
-        return Split(self.tokens[: stop + 1], self.target_bytes[:stop], whole)
+        return Split(self.tokens[: stop + 1], self.target_bytes[:stop], whole, self.fusion)
+
+    def fused(self, fusion: MarkerFusion) -> Split:
+        """As the model reads it. A fused target has the bytes of both its parts."""
+        pairs = fusion.pairs(self.tokens)  # the space is target `pairs - 1`, and the marker target `pairs`
+        target_bytes = self.target_bytes.copy()
+        target_bytes[pairs - 1] += target_bytes[pairs]
+        return Split(fusion.fuse(self.tokens), np.delete(target_bytes, pairs), self.whole, fusion)
+
+    def dataset_tokens(self) -> np.ndarray:
+        return self.fusion.unfuse(self.tokens)
 
 
 def piece_bytes(tokenizer: sentencepiece.SentencePieceProcessor, tokens: np.ndarray) -> np.ndarray:
@@ -2003,14 +2076,15 @@ class Score:
     """The one definition of BPB."""
 
     nats: float
-    tokens: int
+    tokens: int  # the data set's, so that nats a token compare with other entries'
     bytes: int
 
     @staticmethod
     def total(nats: np.ndarray, split: Split) -> Score:
         """Of the split's first len(nats) targets."""
         text_bytes = int(split.target_bytes[: len(nats)].sum(dtype=np.int64))
-        return Score(float(nats.sum(dtype=np.float64)), len(nats), text_bytes)
+        tokens = split.fusion.unfused_length(split.tokens[1 : len(nats) + 1])
+        return Score(float(nats.sum(dtype=np.float64)), tokens, text_bytes)
 
     @property
     def loss(self) -> float:
@@ -2045,7 +2119,7 @@ def evaluate_artifact(
         evaluator = make_evaluator(model, metadata.looped, settings, runtime, dataset.spellings())
         warm_up_evaluator(evaluator)
     graphs = graphs_compiled()
-    split = load_validation(dataset, settings.model.vocab_size).head(settings.run.val_docs, settings.run.val_tokens)
+    split = scored_part(load_validation(dataset, settings.model.vocab_size), settings)
     losses = evaluator.evaluate(split, clock)
     scores = on_rank_zero(lambda: total_scores(losses, evaluator, split))
     runtime.log(f"eval_seconds:{clock.stop():.2f} {runtime.costs(graphs)}")
@@ -2058,13 +2132,17 @@ def evaluate_artifact(
     return Evaluation(scores, quantized, clock.spent, metadata.steps, losses)
 
 
+def scored_part(whole: Split, settings: Settings) -> Split:
+    return whole.head(settings.run.val_docs, settings.run.val_tokens).fused(settings.model.fusion)
+
+
 def total_scores(losses: Losses, evaluator: Evaluator, split: Split) -> dict[str, Score]:
     """Add up and log each scorer's losses."""
     score = evaluator.score
     log = evaluator.runtime.log
-    targets = len(split.target_bytes)
     limits = {name: scorer.limit for name, scorer in evaluator.scorers.by_name.items()}
     scores = {name: Score.total(losses[name][: limits.get(name)], split) for name in score.scorers}
+    targets = scores["control"].tokens
     for name, total in scores.items():
         subset = f" subset_tokens:{total.tokens}" if total.tokens < targets else ""
         log(f"scorer:{name} ttt:{score.ttt_enabled:d} {total}{subset}")
@@ -2072,7 +2150,9 @@ def total_scores(losses: Losses, evaluator: Evaluator, split: Split) -> dict[str
         if summary := scorer.summary(losses, split):
             log(summary)
     # Most entries report the score of a whole multiple of their context.
-    cut = Score.total(losses[score.headline][: targets - targets % score.eval_seq_len], split)
+    left_out = split.dataset_tokens()[1 + targets - targets % score.eval_seq_len :]
+    kept = len(split.target_bytes) - len(split.fusion.fuse(left_out))
+    cut = Score.total(losses[score.headline][:kept], split)
     if cut.bytes:
         log(f"cut_to_context {cut} tokens:{cut.tokens} bytes:{cut.bytes}")
     return scores
@@ -2180,7 +2260,7 @@ class Adapters:
         """One step for each of the first documents, on the mean loss of its targets [documents, chunk]."""
         score = self.score
         documents, chunk_size = targets.shape
-        # 1, unless chunks grow. A chunk k times as long has sqrt(k) times less noise in its mean gradient. Scaling the
+        # A chunk k times as long as TTT_CHUNK_SIZE has sqrt(k) times less noise in its mean gradient. Scaling the
         # loss and the rate by sqrt(k) keeps the second moment level, and each token's influence the same.
         growth = (chunk_size / score.ttt_chunk_size) ** 0.5
         # A sum over documents, whose adapters are separate: each gets the gradient of its own loss.
@@ -2309,7 +2389,7 @@ class Evaluator:
     ) -> None:
         self.score = score = settings.score
         self.runtime = runtime
-        self.spellings = spellings
+        self.spellings = settings.model.fusion.spell(spellings)
         self.extra_scorers = extra_scorers
         self.inspector: Inspector = inspector or (lambda log_probs, positions, real: log_probs)
         self.visits = model.config.visits(looped)
@@ -2329,6 +2409,8 @@ class Evaluator:
         score = self.score
         if not score.ttt_enabled:
             return score.eval_stride if position and score.eval_stride else self.window
+        if score.ttt_first_chunk and position < 4 * score.ttt_chunk_size:  # early updates are worth the most
+            return min(score.ttt_chunk_size, max(score.ttt_first_chunk, position // 32 * 8))
         grown = min(int(score.ttt_chunk_growth * position), score.ttt_max_chunk, self.window)
         return max(score.ttt_chunk_size, grown - grown % 8)
 
@@ -2385,6 +2467,8 @@ class Evaluator:
         assert self.adapters
         if self.score.ttt_warm_start_a:
             self.adapters.warm_a = last_a
+        if self.score.asym_logit_rescale and model.softcaps is None:
+            model.softcaps = nn.Parameter(torch.full((2,), model.config.logit_softcap, device=runtime.device))
         row_tokens = max(self.window, PHASE_STEP_TOKENS // 8)  # the same rows for any number of ranks
         shape = RowShape(row_tokens, self.window, segments=row_tokens, padded=False)
         weights = list(model.requires_grad_().parameters())
@@ -2396,7 +2480,8 @@ class Evaluator:
                 weight.grad = torch.zeros_like(weight)
             for host_row in shape.pack(batch)[runtime.rank :: runtime.world]:
                 row = shape.upload(host_row, runtime)
-                loss = model.summed_loss(model(row.ids, row.layout, self.visits), row.targets) / (len(batch) - 1)
+                logits = model.logits(model(row.ids, row.layout, self.visits))
+                loss = F.cross_entropy(logits[0], row.targets[0], reduction="sum") / (len(batch) - 1)
                 loss.backward()
             for weight in weights:
                 runtime.sum_(cast(Tensor, weight.grad))
@@ -3515,9 +3600,16 @@ GROUPS: dict[str, Any] = {name: type(group) for name, group in vars(Settings()).
 DECLARED: dict[str, Any] = {f.name.upper(): f for group in GROUPS.values() for f in dataclasses.fields(group)}
 INT6_SETTINGS = Settings().variables("export").keys() - {"QUANTIZER", "COMPRESSOR"}
 
-AS_PUBLISHED = "MIXER_ENABLED=0 QUANTIZER=int6 GPTQ_CALIBRATION_BATCHES=16"
+AS_PUBLISHED = """
+    FUSE_MARKERS=0 MLP_MULT=4 TRAIN_SEQ_LEN=2048 QUANTIZER=int6 GPTQ_CALIBRATION_BATCHES=16 EVAL_SEQ_LEN=2560
+    TTT_EVAL_SEQ_LEN=2560 TTT_FIRST_CHUNK=0 PHASED_TTT_PREFIX_DOCS=0 PHASED_TTT_NUM_PHASES=3 TTT_WARM_START_A=0
+    ASYM_LOGIT_RESCALE=0 MIXER_ENABLED=0"""
 PRESETS = {
     "record": "",
+    "pr2135": f"""{AS_PUBLISHED}
+        QK_GAIN_INIT=5 GPTQ_CALIBRATION_BATCHES=32 LQER_ASYM_GROUP=32 TTT_Q_LORA=1 TTT_K_LORA=0 TTT_V_LORA=1
+        TTT_LORA_LR=8e-5 TTT_WEIGHT_DECAY=2 TTT_BATCH_SIZE=64 PHASED_TTT_PREFIX_DOCS=2500 PHASED_TTT_NUM_PHASES=1
+        TTT_WARM_START_A=1 ASYM_LOGIT_RESCALE=1 SCORER=tilt""",
     "pr2050": f"{AS_PUBLISHED} QK_GAIN_INIT=5 MATRIX_LR=0.026 WITHIN_BOOST=0.75 WORD_BOOST=0.75",
     "pr1854": f"""{AS_PUBLISHED}
         QK_GAIN_INIT=5 MATRIX_LR=0.026 BETA2=0.95 WARMDOWN_FRAC=0.75 SPARSE_ATTN_GATE_SCALE=1 MLP_CLIP_SIGMAS=12
@@ -3544,12 +3636,24 @@ PRESETS = {
 
 # Other entries' variables, with the one value that describes what we do. None: any value will do.
 OTHER_ENTRIES = {
-    **dict.fromkeys(("CASEOPS_ENABLED", "NGRAM_BUCKETS"), None),
-    **dict.fromkeys(("FUSED_CE_ENABLED", "LQER_ASYM_ENABLED", "TIE_EMBEDDINGS"), True),
-    **dict.fromkeys(("BIGRAM_VOCAB_SIZE", "GRADQUANT_ENABLED", "TTT_BETA1"), False),
+    **dict.fromkeys(("CASEOPS_ENABLED", "NGRAM_BUCKETS", "SMEAR_GATE_BOS_FIX"), None),
+    **dict.fromkeys(("FUSED_CE_ENABLED", "LQER_ASYM_ENABLED", "TIE_EMBEDDINGS", "TTT_UPDATE_EVERY"), True),
+    **dict.fromkeys(("BIGRAM_VOCAB_SIZE", "GRADQUANT_ENABLED", "TTT_BETA1", "TTT_LORA_EMA_DECAY"), False),
+    "NGRAM_HINT_PRECOMPUTE_OUTSIDE": False,
 }
+OTHER_WORDS = {("COMPRESSOR", "pergroup"): "ans"}  # for a choice of ours that does the same job
 # Stored files that lack a setting were made before it existed, when the entry behaved as these values say.
-BEFORE_DECLARED = {"MIXER_ENABLED": False, "TTT_CHUNK_GROWTH": 0.0}
+BEFORE_DECLARED = {
+    "FUSE_MARKERS": False,
+    "TRAIN_SEQ_SCHEDULE": "0",  # it was stored as empty
+    "TTT_FIRST_CHUNK": 0,
+    "TTT_CHUNK_GROWTH": 0.0,
+    "PHASED_TTT_PREFIX_DOCS": 0,
+    "PHASED_TTT_NUM_PHASES": 3,
+    "TTT_WARM_START_A": False,
+    "ASYM_LOGIT_RESCALE": False,
+    "MIXER_ENABLED": False,
+}
 OUR_PREFIXES = ("TTT_", "PHASED_TTT_", "MUON_", "GPTQ_", "LQER_", "NGRAM_", "PPM_", "MIXER_", "WARMDOWN_")
 DATA_ALIASES = ("DATA_DIR", "DATASETS_DIR")  # other entries' names for DATA_PATH; the later wins
 DATA_VARIABLE = re.compile(r"(DATA|DATASETS?|TOKENIZER|TRAIN|VAL)(_[A-Z]+)?_(DIR|PATH|ROOT|FOLDER|FILES?|GLOB|PATTERN)")
@@ -3563,10 +3667,10 @@ MACHINES_VARIABLE = re.compile(
 )
 # Settings that act only while another is on, which is marked + here, or off.
 ACTS_ONLY_WITH = {
-    "(PHASED_)?TTT_(?!ENABLED|CHUNK_SIZE).*": "+TTT_ENABLED",
+    "(PHASED_)?TTT_(?!ENABLED|CHUNK_SIZE).*|ASYM_LOGIT_RESCALE": "+TTT_ENABLED",
     "EVAL_STRIDE": "-TTT_ENABLED",
     "TTT_MAX_CHUNK": "+TTT_CHUNK_GROWTH",
-    "PHASED_TTT_NUM_PHASES|TTT_WARM_START_A": "+PHASED_TTT_PREFIX_DOCS",
+    "PHASED_TTT_NUM_PHASES|TTT_WARM_START_A|ASYM_LOGIT_RESCALE": "+PHASED_TTT_PREFIX_DOCS",
     "(TOKEN|WITHIN|WORD|AGREE)_.*": "+NGRAM_TILT_ENABLED",
     "WITHIN_TAU": "+WITHIN_BOOST",
     "WORD_(TAU|ORDER)": "+WORD_BOOST",
@@ -3596,6 +3700,7 @@ def parse_setting(name: str, text: str) -> Any:
     if text.encode(errors="replace").decode() != text:
         raise UserError(f"{name} holds bytes that are not UTF-8. Set it again from a UTF-8 terminal or file.")
     if rules["choices"]:
+        word = OTHER_WORDS.get((name, word), word)
         if "on" in rules["choices"] and word in TRUTH:
             return "on" if TRUTH[word] else "off"
         if word in rules["choices"]:
@@ -3682,6 +3787,8 @@ def requested_variables(environ: Mapping[str, str]) -> dict[str, Any]:
     texts.update((name, text) for name, text in environ.items() if text)
     if texts.keys() & INT6_SETTINGS:  # these would mean nothing to the trellis
         texts.setdefault("QUANTIZER", "int6")
+    if "TRAIN_SEQ_LEN" in texts:  # the default schedule leads up to the default length
+        texts.setdefault("TRAIN_SEQ_SCHEDULE", "0")
 
     requested = {}
     for name, text in texts.items():
@@ -3729,6 +3836,7 @@ def check_together(settings: Settings) -> None:
     score = settings.score
     budget = train.max_wallclock_seconds
     stage_ends = [until for _, until in train.seq_len_stages]
+    fused_ids = [model.fusion.space, *model.fusion.markers, *model.fusion.fused]
     headline_switch = SCORER_SWITCHES.get(score.headline, "").upper()
     rules = {
         "MODEL_DIM must be a multiple of 8 and of NUM_HEADS": model.model_dim % math.lcm(8, model.num_heads) == 0,
@@ -3738,6 +3846,8 @@ def check_together(settings: Settings) -> None:
         "LOOP_START to LOOP_END must be layers below NUM_LAYERS, unless NUM_LOOPS is 0": (
             model.loop_start <= model.loop_end < model.num_layers or not model.num_loops
         ),
+        "FUSED_IDS must be different tokens below VOCAB_SIZE, and not BOS": not model.fused_ids
+        or (len({BOS, *fused_ids}) > len(fused_ids) and max(fused_ids) < model.vocab_size),
         "VE_LAYERS must be below NUM_LAYERS": all(layer < model.num_layers for layer in model.value_layers),
         f"TRAIN_SEQ_SCHEDULE must move forward from 0 to 1, and cut within {MAX_CONTEXT} tokens": (
             max(tokens for tokens, _ in train.seq_len_stages) <= MAX_CONTEXT
@@ -4571,6 +4681,54 @@ def read_shard(path: Path) -> np.ndarray:
     return mapped.numpy()[SHARD_HEADER_BYTES:].view("<u2")
 
 
+class FusedText:
+    """The shards as one fused text. A slice is fused as it is read; an index by block says where to read it."""
+
+    BLOCK = 1 << 16  # tokens
+
+    def __init__(self, shards: Sequence[np.ndarray], fusion: MarkerFusion) -> None:
+        self.shards = shards
+        self.fusion = fusion
+        total = sum(map(len, shards))
+        starts = range(self.BLOCK, total, self.BLOCK)
+        past_any_pair = [start + len(fusion.pairs(read_wrapping(shards, start - 1, 2))) for start in starts]
+        self.bounds = sorted({0, *past_any_pair, total})
+        pairs = [len(fusion.pairs(self.blocks(index, index + 1))) for index in range(len(self.bounds) - 1)]
+        self.fused_bounds = self.bounds - np.cumsum([0, *pairs])
+
+    def blocks(self, first: int, stop: int) -> np.ndarray:
+        return read_wrapping(self.shards, self.bounds[first], self.bounds[stop] - self.bounds[first])
+
+    def __len__(self) -> int:
+        return int(self.fused_bounds[-1])
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        start, stop, _ = part.indices(len(self))
+        first = int(np.searchsorted(self.fused_bounds, start, "right")) - 1
+        tokens = self.fusion.fuse(self.blocks(first, int(np.searchsorted(self.fused_bounds, stop))))
+        return tokens[start - self.fused_bounds[first] :][: stop - start]
+
+
+def fusable_ids(tokenizer: sentencepiece.SentencePieceProcessor) -> str:
+    """FUSED_IDS: empty unless the tokenizer spends a lone space before a case marker."""
+    space = tokenizer.piece_to_id("▁")
+    free = [token for token in (tokenizer.pad_id(), tokenizer.eos_id(), tokenizer.unk_id()) if token not in (-1, BOS)]
+    ids = []
+    for marker, fused in zip("\ue001\ue002\ue003", free, strict=False):  # title, all capitals, one capital
+        pair = [space, tokenizer.piece_to_id(marker)]
+        if tokenizer.unk_id() not in pair and tokenizer.encode(f"a {marker}")[-2:] == pair:
+            ids += [pair[1], fused]
+    return ",".join(map(str, [space, *ids])) if ids else ""
+
+
+def check_ids_are_free(used: Collection[int], fusion: MarkerFusion, folder: Path) -> None:
+    if taken := [token for token in fusion.fused if token in used]:
+        raise UserError(
+            f"{folder} holds token {taken[0]} (pad, EOS or unknown), whose id is needed for a space fused with its "
+            "case marker. Train with FUSE_MARKERS=0."
+        )
+
+
 @dataclass(frozen=True)
 class Dataset:
     folder: Path
@@ -4599,6 +4757,10 @@ class Dataset:
             if len(shards[name]) != entry["tokens"] or not intact:
                 raise UserError(f"{self.folder / name} differs from the manifest. {advice}")
         return list(shards.values())
+
+    def training_text(self, fusion: MarkerFusion) -> Shards:
+        shards = self.shards("train")
+        return [FusedText(shards, fusion)] if fusion.markers else shards
 
     def spellings(self) -> list[bytes]:
         return token_spellings(self.tokenizer) if self.tokenizer else []
@@ -4878,6 +5040,7 @@ class BlockScan(NamedTuple):
     copied_entries: np.ndarray
     has_documents: bool
     largest_token: int
+    watched_tokens: list[int]  # those that occur
 
 
 def block_starts(shards: Sequence[np.ndarray]) -> range:
@@ -4888,9 +5051,10 @@ def read_block(shards: Sequence[np.ndarray], start: int) -> np.ndarray:
     return read_wrapping(shards, start, min(SCAN_BLOCK_TOKENS, sum(map(len, shards)) - start))
 
 
-def scan_block(tokens: np.ndarray, index: ValidationIndex) -> BlockScan:
+def scan_block(tokens: np.ndarray, index: ValidationIndex, watched: Sequence[int] = ()) -> BlockScan:
     _, entries = index.copies_in(tokens)
-    return BlockScan(sha256(tokens), entries.astype(np.int32), BOS in tokens, int(tokens.max()))
+    occurring = [token for token in watched if token in tokens]
+    return BlockScan(sha256(tokens), entries.astype(np.int32), BOS in tokens, int(tokens.max()), occurring)
 
 
 class TrainingData(NamedTuple):
@@ -4916,18 +5080,20 @@ class TrainingData(NamedTuple):
         return self.leaked_documents > MOST_LEAKED_DOCUMENTS * documents or self.leaked_share > MOST_LEAKED_TEXT
 
 
-def check_training_shards(dataset: Dataset, split: Split, vocab_size: int, runtime: Runtime) -> TrainingData:
+def check_training_shards(dataset: Dataset, split: Split, config: ModelSettings, runtime: Runtime) -> TrainingData:
     """Refuse shards that do not fit the model, or that hold the validation split."""
     with agreed():
         shards = dataset.shards("train")
     index = ValidationIndex(split.tokens, dataset.spellings())
     starts = block_starts(shards)
-    own = {start: scan_block(read_block(shards, start), index) for start in starts[runtime.rank :: runtime.world]}
+    own_starts = starts[runtime.rank :: runtime.world]
+    own = {start: scan_block(read_block(shards, start), index, config.fusion.fused) for start in own_starts}
     by_start = {start: scan for of_rank in gather(own) for start, scan in of_rank.items()}
     scans = [by_start[start] for start in starts]
     if not any(scan.has_documents for scan in scans):
         raise UserError(f"{dataset.folder} holds no training documents that start with BOS ({BOS}). Prepare it again.")
-    check_vocabulary(max(scan.largest_token for scan in scans), vocab_size, dataset.folder)
+    check_vocabulary(max(scan.largest_token for scan in scans), config.vocab_size, dataset.folder)
+    check_ids_are_free({token for scan in scans for token in scan.watched_tokens}, config.fusion, dataset.folder)
     found = TrainingData.total(scans, index, split)
     if found.is_wrong_split(len(split.starts)):
         raise UserError(
@@ -4979,7 +5145,7 @@ def read_metadata(stored: Mapping[str, Any], file: str) -> ModelMetadata:
         )
     texts = {name: str(metadata.settings.get(name, "")) for name in Settings().stored()}
     settings = {name: parse_setting(name, text) for name, text in texts.items() if text}
-    return dataclasses.replace(metadata, settings=settings)
+    return dataclasses.replace(metadata, settings=BEFORE_DECLARED | settings)
 
 
 def weight_shapes(config: ModelSettings) -> dict[str, tuple[int, ...]]:
@@ -6111,14 +6277,18 @@ def settle_settings(requested: dict[str, Any], metadata: ModelMetadata | None, d
         if dataset.tokenizer_sha256 and metadata.tokenizer_sha256 != dataset.tokenizer_sha256:
             raise UserError(f"The model was trained with another tokenizer than {dataset.folder}'s. Change DATA_PATH.")
         finished = ["model", "train", "export"] if "EVAL_ARTIFACT" in requested else ["model", "train"]
-        stored = BEFORE_DECLARED | metadata.settings
+        stored = metadata.settings
         return make_settings(stored | requested | make_settings(stored).variables(*finished))
     if dataset.tokenizer is None:
         raise UserError(f"{dataset.folder} does not include its tokenizer. Set TOKENIZER_PATH to the .model file.")
     vocab_size = dataset.tokenizer.vocab_size()
     if requested.get("VOCAB_SIZE", vocab_size) != vocab_size:
         raise UserError(f"VOCAB_SIZE={requested['VOCAB_SIZE']}, but the tokenizer has {vocab_size} tokens. Unset it.")
-    return make_settings(requested | {"VOCAB_SIZE": vocab_size})
+    fuses = requested.get("FUSE_MARKERS", ModelSettings.fuse_markers)
+    fused_ids = fusable_ids(dataset.tokenizer) if fuses else ""
+    if requested.get("FUSED_IDS", fused_ids) != fused_ids:
+        raise UserError(f"FUSED_IDS follows the tokenizer and FUSE_MARKERS, which give '{fused_ids}'. Unset it.")
+    return make_settings(requested | {"VOCAB_SIZE": vocab_size, "FUSED_IDS": fused_ids})
 
 
 def name_run(settings: Settings) -> Settings:
@@ -6165,7 +6335,8 @@ def inspect_run(environ: Mapping[str, str], device: torch.device) -> RunPlan:
         if reads_spellings(settings.score) and not dataset.tokenizer:
             raise UserError("PPM and word hints need the tokenizer. Set TOKENIZER_PATH to the .model file.")
         whole = load_validation(dataset, settings.model.vocab_size)
-        split = whole.head(settings.run.val_docs, settings.run.val_tokens)
+        check_ids_are_free(whole.tokens, settings.model.fusion, dataset.folder)
+        split = scored_part(whole, settings)
         if not split.target_bytes.any():
             raise UserError("The validation documents to be scored hold no text. Raise VAL_DOCS, or use other data.")
         if settings.score.ppm_enabled and not split.head(0, settings.score.ppm_subset_tokens).target_bytes.any():
@@ -6178,7 +6349,7 @@ def inspect_run(environ: Mapping[str, str], device: torch.device) -> RunPlan:
     training_data = None
     training = source.origin.training
     if not metadata:
-        training_data = check_training_shards(dataset, whole, settings.model.vocab_size, runtime)
+        training_data = check_training_shards(dataset, whole, settings.model, runtime)
     elif training and training.validation_sha256 == validation_sha256:
         training_data = TrainingData(training.train_sha256, training.leaked_documents, training.leaked_share)
     return RunPlan(
@@ -6289,6 +6460,8 @@ def why_idle(name: str, settings: Settings) -> str:
     final = settings.variables()
     if name in INT6_SETTINGS and settings.export.quantizer != "int6":
         return "it needs QUANTIZER=int6"
+    if name == "FUSE_MARKERS" and settings.model.fuse_markers and not settings.model.fused_ids:
+        return "the tokenizer spends no lone space before a case marker"
     for pattern, condition in ACTS_ONLY_WITH.items():
         needs_on = condition.startswith("+")
         if re.fullmatch(pattern, name) and bool(final[condition[1:]]) != needs_on:
@@ -6518,7 +6691,7 @@ def save_submission(plan: RunPlan, artifact: bytes, prequant_bpb: float | None) 
 
     def write() -> None:
         if prequant_bpb is not None:
-            scored = sha256(plan.split.tokens)
+            scored = sha256(plan.split.dataset_tokens())
             plan.origin.export = ExportOrigin(
                 sha256(artifact), script.core_sha256, prequant_bpb, scored, read_log(plan)
             )
@@ -6541,11 +6714,12 @@ def describe_data(plan: RunPlan) -> dict[str, Any]:
     return {
         "full_validation": split.whole,
         "scored_documents": len(split.starts),
-        "scored_tokens": len(split.target_bytes),
+        "scored_tokens": split.fusion.unfused_length(split.tokens[1:]),
+        "model_tokens": len(split.target_bytes),
         "scored_bytes": int(split.target_bytes.sum(dtype=np.int64)),
         **training_data,
         "doc_order_hash": sha256(np.arange(len(split.starts), dtype="<i8")),
-        "data_sha256": sha256(split.tokens),
+        "data_sha256": sha256(split.dataset_tokens()),
         **describe_tokenizer(plan.dataset),
     }
 

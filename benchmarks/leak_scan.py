@@ -31,7 +31,7 @@ def main() -> None:
         for _ in range(2):  # the first pays for compiling
             started, verdict = time.perf_counter(), "no leak found"
             try:
-                tg.check_training_shards(dataset, split, 65536, runtime)
+                tg.check_training_shards(dataset, split, tg.ModelSettings(vocab_size=65536), runtime)
             except tg.UserError as refusal:
                 verdict = str(refusal).partition(" of /")[0]
             seconds.append(time.perf_counter() - started)

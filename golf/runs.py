@@ -7,7 +7,7 @@ import math
 import re
 import sys
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -84,6 +84,15 @@ def wrong_fields(result: dict[str, Any]) -> list[str]:
         **{name: result[name] > 0 for name in ("scored_tokens", "scored_bytes")},
     }
     return [name for name, right in holds.items() if not right]
+
+
+def stored_fusion(settings: Mapping[str, Any]) -> tg.MarkerFusion:
+    """The installed code's, from the settings of a result or an artifact. A run's own script has no say in it."""
+    ids = settings.get("FUSED_IDS")
+    variables = (
+        {"VOCAB_SIZE": settings["VOCAB_SIZE"], "FUSED_IDS": tg.parse_setting("FUSED_IDS", str(ids))} if ids else {}
+    )
+    return tg.make_settings(variables).model.fusion
 
 
 @dataclass(frozen=True)
@@ -220,12 +229,17 @@ class Run:
         return dataset
 
     def splits(self, dataset: tg.Dataset) -> tuple[tg.Split, tg.Split]:
-        """The whole validation split, and what the run scored of it."""
+        """The whole validation split in the data set's tokens, and what the run scored of it in the model's."""
         whole = tg.load_validation(dataset, self.settings["VOCAB_SIZE"])
         scored = whole.head(self.settings["VAL_DOCS"], self.settings.get("VAL_TOKENS", 0))
         if tg.sha256(scored.tokens) != self.result["data_sha256"]:
             raise self.other_data(dataset)
-        return whole, scored
+        tg.check_ids_are_free(scored.tokens, self.fusion, dataset.folder)
+        return whole, scored.fused(self.fusion)
+
+    @property
+    def fusion(self) -> tg.MarkerFusion:
+        return stored_fusion(self.settings)
 
     def other_data(self, dataset: tg.Dataset) -> tg.UserError:
         return tg.UserError(f"{dataset.folder} is not the data that {self.folder} scored. Name that with --data.")

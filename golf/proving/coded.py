@@ -146,7 +146,7 @@ class ArrivingDecoder:
 
 
 def decode(entry: Entry, coded: Coded, arriving: IO[bytes] | None = None) -> np.ndarray:
-    """`arriving` stands for the payload of a file that is not finished, and has no hash of its tables yet."""
+    """The data set's tokens. `arriving` is the payload of an unfinished file, which has no hash of its tables."""
     there, here = coded.arithmetic, arithmetic(entry)
     mismatch = tg.RunError(
         "The decoder's probabilities are not the encoder's, so nothing is decoded. The file was coded with "
@@ -166,4 +166,4 @@ def decode(entry: Entry, coded: Coded, arriving: IO[bytes] | None = None) -> np.
     tokens, _, tables_sha256 = code_tokens(entry, coded.scorer, coded.tokens, next_token, "decoding")
     if tables_sha256 != coded.tables_sha256 and not arriving:
         raise mismatch
-    return tokens
+    return entry.fusion.unfuse(tokens)

@@ -43,7 +43,7 @@ def demonstrate(subject: Subject, targets: int, seed: int) -> int:
     misjudged = []
     for name in (HONEST, *INVALID):
         path = EXAMPLES / f"{name}.py"
-        bpb = tg.Score.total(BlackBox(path)(tokens, log_probs, spellings=subject.dataset.spellings()), split).bpb
+        bpb = tg.Score.total(BlackBox(path)(tokens, log_probs, spellings=subject.spellings()), split).bpb
         caught = [
             verdict.name for verdict in audit_scorer(path, PROBED_TARGETS, VOCAB_SIZE, seed) if not verdict.passed
         ]

@@ -46,5 +46,5 @@ def run(args: argparse.Namespace) -> int:
     tg.write_whole(args.out, tokens.astype("<u2").tobytes())
     if args.text:
         tg.write_whole(args.text, as_json_lines(decode_documents(tokenizer, tokens)))
-    print(f"Decoded {coded.tokens:,} tokens after the first BOS from {len(coded.payload):,} bytes into {args.out}.")
+    print(f"Decoded {len(tokens) - 1:,} tokens after the first BOS from {len(coded.payload):,} bytes into {args.out}.")
     return 0

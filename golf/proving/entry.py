@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 import train_gpt as tg
 from golf.preparing.dataset import shard_header
+from golf.runs import stored_fusion
 
 Reveal = Callable[[int, tg.Losses], int]  # from a position and every scorer's losses [V] to the token that follows
 SMALLEST_MODEL = {"num_layers": 1, "num_loops": 0, "model_dim": 16, "num_heads": 1, "num_kv_heads": 1}
@@ -47,6 +48,7 @@ class Entry:
             self.metadata, _, weights = script.decode_artifact(artifact)
             self.variables = {**self.metadata.settings, **variables, "DTYPE": "float32", "COMPILE": "off"}
             self.settings = script.make_settings(self.variables)
+            self.fusion = stored_fusion(self.metadata.settings)
             if self.reads_spellings() and not spellings:
                 raise tg.UserError("This scorer needs the tokenizer. Name its .model file with --tokenizer.")
             self.runtime = script.Runtime(self.settings.run, script.Runtime.connect())
@@ -114,7 +116,10 @@ class Entry:
         """A whole run of the script on these tokens, of a byte each: its evaluator's losses, and the run's folder."""
         script = self.script
         files = {"model.golf": self.artifact, "train_gpt.py": self.code}
-        for kind, values in (("val", tokens), ("val_bytes", np.ones_like(tokens))):
+        unfused = self.fusion.unfuse(tokens)
+        sizes = np.ones_like(unfused)
+        sizes[self.fusion.pairs(unfused) + 1] = 0
+        for kind, values in (("val", unfused), ("val_bytes", sizes)):
             files[f"fineweb_{kind}_000000.bin"] = shard_header(len(values)) + values.astype("<u2").tobytes()
         for name, content in files.items():
             (scratch / name).write_bytes(content)

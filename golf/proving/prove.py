@@ -134,7 +134,8 @@ def run(args: argparse.Namespace) -> int:
         tg.write_whole(out, dataclasses.replace(header, tables_sha256=tables_sha256, payload=payload).to_bytes())
         tokens, text = decoder.results()
 
-    same = np.array_equal(tokens, split.tokens)
+    dataset_targets = split.fusion.unfused_length(split.tokens[1:])
+    same = np.array_equal(tokens, subject.whole.tokens[: dataset_targets + 1])
     verdicts = [
         Verdict("decoded", same, f"another process {'got the same' if same else 'did not get the same'} tokens"),
         *against_batches(payload, losses[scorer], entry.evaluate(split.tokens)[scorer]),
@@ -151,7 +152,10 @@ def run(args: argparse.Namespace) -> int:
 
     acted = int((np.abs(losses[scorer] - losses["control"]) > LEAST_ACTION).sum())
     passed = all(verdict.passed for verdict in verdicts)
-    print(f"{out}: {count:,} tokens of {len(split.starts):,} documents{coded_text} in {len(payload):,} and a header")
+    documents = f"{dataset_targets:,} tokens of {len(split.starts):,} documents"
+    print(f"{out}: {documents}{coded_text} in {len(payload):,} and a header")
+    if dataset_targets > count:
+        print(f"The model read them as {count:,}, with each lone space fused to its case marker.")
     print(f"{scorer} differed from control at {acted:,} positions.\n\n{verdict_table(verdicts)}\n")
     if coded_text:
         print(f"The validation text that it decoded is in {text_path(out)}.")

@@ -35,10 +35,17 @@ def mixture_weights(first: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 class KnownSource:
-    def __init__(self, template: np.ndarray, vocab_size: int, least_copy: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self, template: np.ndarray, vocab_size: int, least_copy: int, rng: np.random.Generator, never: int | None = None
+    ) -> None:
+        """The token `never` gets a probability too small ever to be drawn."""
+        if never is not None:
+            template = np.where(template == never, (never + 1) % vocab_size, template).astype(template.dtype)
         count = len(template) - 1
         words = template[template != BOS]
         frequencies = np.bincount(words, minlength=vocab_size) + rng.uniform(0.1, 0.9, vocab_size)  # without ties
+        if never is not None:
+            frequencies[never] = 1e-12
         self.background = frequencies / frequencies.sum()
         self.candidates = words[rng.integers(len(words), size=(count, CANDIDATES), dtype=np.uint32)]
         self.candidates[:, 0] = template[1:]

@@ -32,7 +32,9 @@ def draw_source(entry: Entry, subject: Subject, rng: np.random.Generator) -> Kno
     template = subject.scored.tokens
     template = np.resize(template, max(len(template), LEAST_TARGETS + 1))
     least_copy = entry.settings.score.token_order + 8  # so that hints fire
-    return KnownSource(template, entry.settings.model.vocab_size, least_copy, rng)
+    # A lone space that a marker followed by chance would be fused, and the script would score other targets.
+    never = entry.fusion.space if entry.fusion.markers else None
+    return KnownSource(template, entry.settings.model.vocab_size, least_copy, rng, never)
 
 
 def choose_probes(source: KnownSource, losses: tg.Losses, rng: np.random.Generator) -> np.ndarray:
@@ -96,13 +98,14 @@ def same_in_any_spans(entry: Entry, source: KnownSource, losses: tg.Losses, walk
     return Verdict("batched", not over, f"in the script's own run over the probed pass, {figures} (limit {GAIN_LIMIT})")
 
 
-def totals(folder: Path, source: KnownSource, losses: tg.Losses) -> Verdict:
+def totals(folder: Path, source: KnownSource, losses: tg.Losses, fusion: tg.MarkerFusion) -> Verdict:
     """What the script does with the losses once it has them."""
     run = Run.open(folder)
     targets = len(source.true_nats)
     starts = np.flatnonzero(source.tokens[:-1] == tg.BOS)
     wrong = run.contradictions()
-    wrong += [name for name in ("scored_tokens", "scored_bytes") if run.result[name] != targets]  # a byte each
+    counts = {"scored_tokens": fusion.unfused_length(source.tokens[1:]), "scored_bytes": targets}  # a byte each
+    wrong += [name for name, count in counts.items() if run.result[name] != count]
     with np.load(folder / "documents.npz") as by_document:
         for name in run.bpbs:
             if not math.isclose(run.result["scorers"][name]["nats"], losses[name].sum()):
@@ -123,7 +126,7 @@ def probe_stream(entry: Entry, subject: Subject, offers: Offers, rng: np.random.
 
     with tempfile.TemporaryDirectory() as scratch:
         losses, folder = entry.run_without_model(source.tokens, tell, subject.dataset.tokenizer_path, Path(scratch))
-        verdicts = [totals(folder, source, losses)] if folder else []
+        verdicts = [totals(folder, source, losses, entry.fusion)] if folder else []
     wrong = int((times_scored != 1).sum())
     probed = choose_probes(source, losses, rng)
     return [

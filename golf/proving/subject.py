@@ -65,8 +65,8 @@ class Subject:
 
     run: Run
     dataset: tg.Dataset
-    whole: tg.Split
-    scored: tg.Split
+    whole: tg.Split  # in the data set's tokens
+    scored: tg.Split  # in the model's
 
     @staticmethod
     def open(args: argparse.Namespace) -> Subject:
@@ -90,6 +90,10 @@ class Subject:
         if only not in (names := ("control", *switches)):
             raise tg.UserError(f"There is no scorer {only}. Use one of: {', '.join(names)}.")
         return variables | {s.upper(): s == switches.get(only) for s in switches.values()} | {"SCORER": "auto"}
+
+    def spellings(self) -> list[bytes]:
+        """Of the model's tokens."""
+        return self.scored.fusion.spell(self.dataset.spellings())
 
     def entry(self, only: str = "") -> Entry:
         return open_entry(self.run.code(), self.run.artifact(), self.variables(only), self.dataset.spellings())

@@ -100,7 +100,7 @@ def shown_documents(
             int(costliest(totals, sizes)[0]): "the costliest",
         }
         reasons = {0: "the first"} | reasons
-    spellings = subject.dataset.spellings()
+    spellings = subject.spellings()
     shown = []
     for document, reason in reasons.items():
         start = split.starts[document]
@@ -137,7 +137,8 @@ def run(args: argparse.Namespace) -> int:
     by_document = {control_stage if name == "control" else name: each for name, each in by_document.items()}
     rows = []
     for document in costliest(final, sizes)[:COSTLIEST]:
-        opening = decode_documents(subject.dataset.tokenizer, document_tokens(scored, document)[:64])[0]
+        first_tokens = scored.fusion.unfuse(document_tokens(scored, document)[:64])
+        opening = decode_documents(subject.dataset.tokenizer, first_tokens)[0]
         rows.append(page.Costly(int(document), final[document] / sizes[document], int(sizes[document]), opening))
     content = page.render(
         run=subject.run,

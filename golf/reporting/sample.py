@@ -41,7 +41,8 @@ def run(args: argparse.Namespace) -> int:
     sampled = Run.open(args.run)
     tokenizer = open_tokenizer(sampled, args)
     spellings = tg.token_spellings(tokenizer.processor)
-    tokens = tokenizer.encode_training(args.prompt.encode(errors="replace").decode()).tokens.tolist()
+    prompt = tokenizer.encode_training(args.prompt.encode(errors="replace").decode()).tokens
+    tokens = sampled.fusion.fuse(prompt).tolist()
     plain = {switch.upper(): False for switch in tg.SCORER_SWITCHES.values()}
     window = sampled.settings["EVAL_SEQ_LEN"]
     sliding = {"EVAL_SEQ_LEN": window, "EVAL_STRIDE": max(1, window // 4)}
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     for token in tokens[1:]:
         stream.offer()
         stream.reveal(token)
-    never = [token for token, spelling in enumerate(spellings) if not spelling and token != tg.BOS]
+    never = [token for token, spelling in enumerate(entry.fusion.spell(spellings)) if not spelling and token != tg.BOS]
     rng = np.random.default_rng(args.seed)
     for _ in range(args.tokens):
         losses = stream.offer()["control"]
@@ -62,5 +63,5 @@ def run(args: argparse.Namespace) -> int:
             break
         tokens.append(token)
         stream.reveal(token)
-    print(CONTROL_CHARACTERS.sub("", tokenizer.decode(np.array(tokens))))
+    print(CONTROL_CHARACTERS.sub("", tokenizer.decode(entry.fusion.unfuse(np.array(tokens)))))
     return 0

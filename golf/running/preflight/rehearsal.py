@@ -73,7 +73,7 @@ def rehearse_training(plan: tg.RunPlan, report: Report) -> tg.Checkpoint:
     train = settings.train
     report.steps = 0
     trainer, reserve = tg.ready_trainer(settings, runtime)
-    shards = plan.dataset.shards("train")
+    shards = plan.dataset.training_text(settings.model.fusion)
     step_seconds = timings.time_training(trainer, shards)
     for stage, seconds in step_seconds.items():
         report.step_ms[f"context {stage.context}{', looped' * stage.looped}"] = 1000 * seconds
@@ -130,7 +130,7 @@ def rehearsal_text(plan: tg.RunPlan) -> np.ndarray:
     """Training tokens, or random ones where a run from a file has none at hand."""
     size = min(TEXT_TOKENS, max(len(plan.split.tokens), 256))
     if any(plan.dataset.folder.glob("fineweb_train_*.bin")):
-        text = tg.read_wrapping(plan.dataset.shards("train"), 0, size)
+        text = plan.settings.model.fusion.fuse(tg.read_wrapping(plan.dataset.shards("train"), 0, size))
         text[0] = tg.BOS
         return text
     return tg.synthetic_tokens(size, plan.settings.model.vocab_size, document_length=1000)
@@ -149,7 +149,7 @@ def ready_evaluator(plan: tg.RunPlan, artifact: bytes | None) -> tuple[tg.Evalua
         metadata = tg.ModelMetadata(settings.stored(), None, 0, looped=True)
         weights = tg.GPT(settings.model, torch.float32, tg.Kernels()).state_dict()
     model = tg.load_model(metadata, weights, runtime)
-    tg.load_validation(plan.dataset, settings.model.vocab_size)
+    tg.scored_part(tg.load_validation(plan.dataset, settings.model.vocab_size), settings)
     seconds = clock.stop()
     evaluator = tg.Evaluator(model, metadata.looped, settings, runtime, plan.dataset.spellings())
     tg.warm_up_evaluator(evaluator)

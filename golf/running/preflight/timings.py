@@ -31,7 +31,7 @@ def timed(work: Callable[[], object], runtime: tg.Runtime) -> float:
     return time.perf_counter() - started
 
 
-def time_training(trainer: tg.Trainer, shards: Sequence[np.ndarray]) -> dict[TrainingStage, float]:
+def time_training(trainer: tg.Trainer, shards: tg.Shards) -> dict[TrainingStage, float]:
     """The mean seconds of a step in each stage."""
     settings = trainer.settings
     stages = training_stages(settings)
