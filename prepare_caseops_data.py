@@ -18,7 +18,7 @@ from golf.preparing.dataset import CONTEST_DATASET, read_values, replacing, writ
 from golf.preparing.documents import list_files, read_documents
 from golf.preparing.encoding import write_training, write_validation
 from golf.preparing.recipe import write_recipe
-from golf.preparing.tokenizer import MAX_VOCAB_SIZE, Tokenizer, train_tokenizer
+from golf.preparing.tokenizer import DEFAULT_PLACEMENT, MAX_VOCAB_SIZE, PLACEMENTS, Tokenizer, train_tokenizer
 
 CONTEST_VAL_DOCS = 50_000
 CONTEST_SPLIT_NEEDS = 60_000  # documents; a smaller corpus gives SMALL_VAL_SHARE instead
@@ -48,6 +48,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
     text = parser.add_argument_group("own text")
     split, vocabulary = text.add_mutually_exclusive_group(), text.add_mutually_exclusive_group()
+    marker = text.add_mutually_exclusive_group()
     text_options = [
         split.add_argument("--val", **paths, help="validation documents, in the forms of --docs"),
         split.add_argument("--val-docs", **count, help=f"validate on the first N documents ({CONTEST_VAL_DOCS})"),
@@ -58,7 +59,12 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
             "--vocab-size", type=whole_number(300, MAX_VOCAB_SIZE), metavar="N", help="or train one of N pieces (8192)"
         ),
         text.add_argument("--contest-normalisation", action="store_true", help="train it lossy, like the official one"),
-        text.add_argument("--no-fusion", action="store_true", help="train it with space and case marker apart"),
+        marker.add_argument(
+            "--case-marker",
+            choices=PLACEMENTS,
+            help=f"train it with the marker before the space, fused with it, or after it ({DEFAULT_PLACEMENT})",
+        ),
+        marker.add_argument("--no-fusion", action="store_true", help="the same as --case-marker apart"),
         text.add_argument("--workers", **count, help="encoding processes (one for each core)"),
         text.add_argument("--shard-tokens", **count, help="tokens in a shard (100000000)"),
     ]
@@ -72,9 +78,19 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     for option in text_options if args.download else hosted_options:
         if getattr(args, option.dest) is not option.default:
             parser.error(f"{option.option_strings[0]} {'does not go with' if args.download else 'needs'} --download")
-    if args.sp and (args.contest_normalisation or args.no_fusion):
-        parser.error("--contest-normalisation and --no-fusion shape a new tokenizer, so they do not go with --sp")
+    if args.sp and (args.contest_normalisation or args.case_marker or args.no_fusion):
+        parser.error(
+            "--contest-normalisation, --case-marker and --no-fusion shape a new tokenizer, so they do not go with --sp"
+        )
+    if args.contest_normalisation and args.case_marker == "first":
+        parser.error("--case-marker first does not go with --contest-normalisation: a marker would part runs of spaces")
     return args
+
+
+def marker_placement(args: argparse.Namespace) -> str:
+    if args.no_fusion:
+        return "apart"
+    return args.case_marker or ("fused" if args.contest_normalisation else DEFAULT_PLACEMENT)
 
 
 class Corpus:
@@ -121,7 +137,7 @@ def choose_tokenizer(args: argparse.Namespace, corpus: Corpus) -> Tokenizer:
 
     unseen = original_texts(corpus.training("tokenizer"), corpus.validation())
     vocab_size = args.vocab_size or (DEMO_VOCAB_SIZE if args.demo else DEFAULT_VOCAB_SIZE)
-    return Tokenizer(train_tokenizer(unseen, vocab_size, not args.contest_normalisation, not args.no_fusion))
+    return Tokenizer(train_tokenizer(unseen, vocab_size, not args.contest_normalisation, marker_placement(args)))
 
 
 def prepare_text(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:

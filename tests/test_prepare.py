@@ -25,8 +25,8 @@ from support import ROOT, planned_run, prepare, story_documents, write_jsonl
 import prepare_caseops_data
 import train_gpt as tg
 from golf.preparing import DataError, caseops, documents
-from golf.preparing.dataset import replacing
-from golf.preparing.tokenizer import Tokenizer, train_tokenizer
+from golf.preparing.dataset import read_values, replacing
+from golf.preparing.tokenizer import DEFAULT_PLACEMENT, PLACEMENTS, Tokenizer, train_tokenizer
 
 TEXTS = story_documents(30)
 CLEAN = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS)
@@ -83,15 +83,16 @@ def test_caseops_follows_its_rules():
 def test_caseops_round_trips_any_text(escape_space_mark):
     for text in random_texts(3000):
         encoded = caseops.encode(text, escape_space_mark)
-        assert caseops.decode(encoded) == text
-        assert caseops.original_bytes(encoded.encode()).sum() == len(text.encode())
+        for form in (encoded, caseops.markers_first(encoded)):
+            assert caseops.decode(form) == text
+            assert caseops.original_bytes(form.encode()).sum() == len(text.encode())
 
 
-@pytest.mark.parametrize("fuse_spaces", [False, True])
+@pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("corpus", [TEXTS, random_texts(400), ["abcdefghij" * 9000 + "".join(TEXTS).replace(" ", "")]])
-def test_our_tokenizers_round_trip_any_text_and_count_its_bytes(corpus, fuse_spaces):
+def test_our_tokenizers_round_trip_any_text_and_count_its_bytes(corpus, placement):
     size = 400 + len(set("".join(corpus)) - set("".join(TEXTS)))
-    tokenizer = Tokenizer(train_tokenizer(corpus, size, lossless=True, fuse_spaces=fuse_spaces))
+    tokenizer = Tokenizer(train_tokenizer(corpus, size, lossless=True, placement=placement))
     assert tokenizer.lossless
     for text in random_texts(1500):
         encoded = tokenizer.encode_validation(text)
@@ -101,13 +102,31 @@ def test_our_tokenizers_round_trip_any_text_and_count_its_bytes(corpus, fuse_spa
         assert not np.isin(encoded.tokens[1:], [0, 1, 2, 3]).any()
 
 
-def test_fusion_is_the_default_and_saves_a_token_before_a_capital(tmp_path):
-    docs = write_jsonl(tmp_path / "docs.jsonl", TEXTS)
-    for options, expected in (([], ["▁\ue001", "▁\ue002"]), (["--no-fusion"], ["\ue001", "\ue002"])):
-        folder = prepare(tmp_path, "--docs", docs, "--vocab-size", 350, *options)
-        tokenizer = Tokenizer((folder / "tokenizer.model").read_bytes())
-        pieces = tokenizer.processor.id_to_piece(tokenizer.encode_training("in Oslo NASA").tokens.tolist())
-        assert [piece for piece in pieces if piece[-1] in caseops.MARKERS] == expected
+CUTS = {  # of "a The THE", with the bytes of each piece
+    "first": "a:1 T:0 ▁the:4 A:0 ▁the:4",
+    "fused": "a:1 ▁T:1 the:3 ▁A:1 the:3",
+    "apart": "a:1 ▁:1 T:0 the:3 ▁:1 A:0 the:3",
+}
+
+
+@pytest.mark.parametrize(
+    ("options", "placement"),
+    [
+        *((["--case-marker", placement], placement) for placement in PLACEMENTS),
+        ([], DEFAULT_PLACEMENT),
+        (["--no-fusion"], "apart"),
+        (["--contest-normalisation"], "fused"),
+    ],
+)
+def test_the_case_marker_goes_where_it_is_told_and_the_model_file_remembers(tmp_path, options, placement):
+    docs = write_jsonl(tmp_path / "docs.jsonl", ["a The THE", *TEXTS])
+    folder = prepare(tmp_path / "a", "--docs", docs, "--val-docs", 1, "--vocab-size", 400, *options)
+    pieces = Tokenizer((folder / "tokenizer.model").read_bytes()).processor.id_to_piece
+    tokens, sizes = (read_values(folder, kind)[1:].tolist() for kind in ("val", "val_bytes"))
+    cut = " ".join(f"{pieces(token)}:{size}" for token, size in zip(tokens, sizes, strict=True))
+    assert cut == CUTS[placement].translate(str.maketrans("TANE", caseops.MARKERS))
+    again = prepare(tmp_path / "b", "--docs", docs, "--val-docs", 1, "--sp", folder / "tokenizer.model")
+    assert contents(again) == contents(folder)
 
 
 def test_a_lossy_tokenizer_reports_what_it_loses(tmp_path, capsys):

@@ -13,7 +13,8 @@ SPACE_MARK_ALIAS = "_"  # after ESC
 # From a word's first capital to its end. The empty group matches when that capital is not the word's first letter.
 FROM_FIRST_CAPITAL = re.compile("([A-Z](?:((?<=[a-z].))|)[A-Za-z]*)")
 ESCAPED = re.compile(f"{ESC}(?:{SPACE_MARK_ALIAS}|...)".encode())  # a marker has three bytes
-OPERATION = re.compile(f"{ESC}(.)|[{TITLE}{CAPNEXT}]([a-z])|{ALLCAPS}([a-z]+)")
+# The contest's form never has a space after a marker, so one decoder serves both forms.
+OPERATION = re.compile(f"{ESC}(.)|[{TITLE}{CAPNEXT}]( ?[a-z])|{ALLCAPS}( ?[a-z]+)")
 
 
 def has_markers(tokenizer: Any) -> bool:
@@ -41,8 +42,15 @@ def encode(text: str, escape_space_mark: bool = False) -> str:
     return "".join(parts)
 
 
+def markers_first(encoded: str) -> str:
+    """Swap each word's marker with the space before it, so that " The" and " the" share the piece " the"."""
+    for marker in (TITLE, ALLCAPS):  # a literal one follows ESC, and never a space
+        encoded = encoded.replace(" " + marker, marker + " ")
+    return encoded
+
+
 def decode(text: str) -> str:
-    """Undo `encode`. A marker that a lossy tokenizer has parted from its letters stays as it is."""
+    """Undo `encode` and `markers_first`. A marker that a lossy tokenizer has parted from its letters stays as it is."""
 
     def undo(match: re.Match[str]) -> str:
         if match[1] is None:

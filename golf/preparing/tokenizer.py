@@ -16,15 +16,20 @@ MAX_VOCAB_SIZE = 65536  # shards hold uint16
 TRAINING_CHARACTERS = 50_000_000  # the vocabulary hardly changes beyond this, and the trainer holds it all in memory
 SENTENCE = re.compile(r".{1,2000}(?= |\Z)|.{1,2000}", re.DOTALL)  # the trainer drops long sentences
 FUSED = [caseops.SPACE_MARK + caseops.TITLE, caseops.SPACE_MARK + caseops.ALLCAPS]
+# Where the case marker goes: " Hello" is cut as TITLE|▁hello, as ▁TITLE|hello, or as the official ▁|TITLE|hello.
+PLACEMENTS = ("first", "fused", "apart")
+DEFAULT_PLACEMENT = "first"
+MARKER_FIRST_PAD = "<pad:marker-first>"  # the model tells its form by the name of a piece that no text uses
 
 
-def train_tokenizer(documents: Iterable[str], vocab_size: int, lossless: bool, fuse_spaces: bool) -> bytes:
-    """A BPE model with the official tokenizer's special ids. Fusing saves a token before most capitalised words."""
+def train_tokenizer(documents: Iterable[str], vocab_size: int, lossless: bool, placement: str) -> bytes:
+    """A BPE model with the official tokenizer's special ids."""
 
     def sentences() -> Iterator[str]:
         characters = 0
         for text in documents:
-            yield from SENTENCE.findall(caseops.encode(text, escape_space_mark=lossless))
+            marked = caseops.encode(text, escape_space_mark=lossless)
+            yield from SENTENCE.findall(caseops.markers_first(marked) if placement == "first" else marked)
             characters += len(text)
             if characters >= TRAINING_CHARACTERS:
                 return
@@ -39,10 +44,11 @@ def train_tokenizer(documents: Iterable[str], vocab_size: int, lossless: bool, f
             model_type="bpe",
             vocab_size=vocab_size,
             pad_id=0,
+            pad_piece=MARKER_FIRST_PAD if placement == "first" else "<pad>",
             bos_id=BOS,
             eos_id=2,
             unk_id=3,
-            user_defined_symbols=[*caseops.MARKERS, *(FUSED if fuse_spaces else [])],
+            user_defined_symbols=[*caseops.MARKERS, *(FUSED if placement == "fused" else [])],
             required_chars=caseops.SPACE_MARK,
             byte_fallback=True,
             split_digits=True,
@@ -89,6 +95,7 @@ class Tokenizer:
         if processor.is_unknown(processor.piece_to_id(caseops.SPACE_MARK)):
             raise DataError(f"{name} has no piece for a space, which would be spelt and counted as three bytes.")
         self.uses_caseops = caseops.has_markers(processor)
+        self.marker_first: bool = processor.id_to_piece(0) == MARKER_FIRST_PAD
         ids = range(self.vocab_size)
         self.piece_sizes = np.array(
             [1 if processor.is_byte(i) else len(processor.id_to_piece(i).encode()) for i in ids]
@@ -99,7 +106,10 @@ class Tokenizer:
         self.lossless: bool = self.uses_caseops and processor.decode(processor.encode(probe)) == probe
 
     def transform(self, text: str) -> str:
-        return caseops.encode(text, escape_space_mark=self.lossless) if self.uses_caseops else text
+        if not self.uses_caseops:
+            return text
+        marked = caseops.encode(text, escape_space_mark=self.lossless)
+        return caseops.markers_first(marked) if self.marker_first else marked
 
     def decode(self, tokens: np.ndarray) -> str:
         text = self.processor.decode(tokens.tolist())
