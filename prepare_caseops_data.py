@@ -14,7 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from golf.preparing import DataError
-from golf.preparing.dataset import CONTEST_DATASET, read_values, replacing, write_manifest
+from golf.preparing.dataset import CONTEST_DATASET, DEFAULT_SHARD_TOKENS, read_values, replacing, write_manifest
 from golf.preparing.documents import list_files, read_documents
 from golf.preparing.encoding import write_training, write_validation
 from golf.preparing.recipe import write_recipe
@@ -44,29 +44,44 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     source.add_argument("--docs", **paths, help="Parquet, JSON Lines, JSON, CSV, TSV or text files, or folders")
     source.add_argument("--demo", action="store_true", help="the documentation that comes with Python")
     source.add_argument("--download", choices=("caseops", "sp1024"), help="one of the contest's hosted data sets")
+    source.add_argument("--reencode", type=Path, metavar="DIR", help="a CaseOps data set, to give it another tokenizer")
     parser.add_argument("--out", type=Path, default=Path("data"), metavar="DIR", help="the DATA_PATH to be (data)")
 
     text = parser.add_argument_group("own text")
-    split, vocabulary = text.add_mutually_exclusive_group(), text.add_mutually_exclusive_group()
-    marker = text.add_mutually_exclusive_group()
+    split = text.add_mutually_exclusive_group()
     text_options = [
         split.add_argument("--val", **paths, help="validation documents, in the forms of --docs"),
         split.add_argument("--val-docs", **count, help=f"validate on the first N documents ({CONTEST_VAL_DOCS})"),
         text.add_argument("--text-key", metavar="NAME", help="the key or the column that holds the text (text)"),
         text.add_argument("--max-docs", **count, help="read only the first N documents of --docs"),
+        text.add_argument("--contest-normalisation", action="store_true", help="train a lossy tokenizer, as official"),
+    ]
+    encoding = parser.add_argument_group("own text and re-encoding")
+    vocabulary = encoding.add_mutually_exclusive_group()
+    marker = encoding.add_mutually_exclusive_group()
+    encoding_options = [
         vocabulary.add_argument("--sp", type=Path, metavar="MODEL", help="use this SentencePiece model"),
         vocabulary.add_argument(
-            "--vocab-size", type=whole_number(300, MAX_VOCAB_SIZE), metavar="N", help="or train one of N pieces (8192)"
+            "--vocab-size",
+            type=whole_number(300, MAX_VOCAB_SIZE),
+            metavar="N",
+            help="or train one of N pieces (8192, or as many as the re-encoded set has)",
         ),
-        text.add_argument("--contest-normalisation", action="store_true", help="train it lossy, like the official one"),
         marker.add_argument(
             "--case-marker",
             choices=PLACEMENTS,
             help=f"train it with the marker before the space, fused with it, or after it ({DEFAULT_PLACEMENT})",
         ),
         marker.add_argument("--no-fusion", action="store_true", help="the same as --case-marker apart"),
-        text.add_argument("--workers", **count, help="encoding processes (one for each core)"),
-        text.add_argument("--shard-tokens", **count, help="tokens in a shard (100000000)"),
+        encoding.add_argument("--workers", **count, help="encoding processes (one for each core)"),
+        encoding.add_argument("--shard-tokens", **count, help=f"tokens in a shard ({DEFAULT_SHARD_TOKENS})"),
+    ]
+    reencoding = parser.add_argument_group("re-encoding")
+    reencoding_options = [
+        reencoding.add_argument("--source-sp", type=Path, metavar="MODEL", help="DIR's tokenizer, if it names none"),
+        reencoding.add_argument(
+            "--check", action="store_true", help="write nothing: check the validation split in --out against DIR's"
+        ),
     ]
     hosted = parser.add_argument_group("hosted data")
     hosted_options = [
@@ -75,9 +90,20 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         hosted.add_argument("--revision", help="commit, branch or tag (that of an earlier download, or else main)"),
     ]
     args = parser.parse_args(argv)
-    for option in text_options if args.download else hosted_options:
-        if getattr(args, option.dest) is not option.default:
-            parser.error(f"{option.option_strings[0]} {'does not go with' if args.download else 'needs'} --download")
+
+    def refuse(options: Sequence[argparse.Action], reason: str) -> None:
+        for option in options:
+            if getattr(args, option.dest) is not option.default:
+                parser.error(f"{option.option_strings[0]} {reason}")
+
+    if args.download:
+        refuse(text_options + encoding_options, "does not go with --download")
+    else:
+        refuse(hosted_options, "needs --download")
+    if args.reencode:
+        refuse(text_options, "does not go with --reencode, which keeps the documents, their text and the split")
+    else:
+        refuse(reencoding_options, "needs --reencode")
     if args.sp and (args.contest_normalisation or args.case_marker or args.no_fusion):
         parser.error(
             "--contest-normalisation, --case-marker and --no-fusion shape a new tokenizer, so they do not go with --sp"
@@ -91,6 +117,10 @@ def marker_placement(args: argparse.Namespace) -> str:
     if args.no_fusion:
         return "apart"
     return args.case_marker or ("fused" if args.contest_normalisation else DEFAULT_PLACEMENT)
+
+
+def worker_count(args: argparse.Namespace) -> int:
+    return args.workers or min(16, os.cpu_count() or 1)
 
 
 class Corpus:
@@ -146,7 +176,7 @@ def prepare_text(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     corpus, folder = Corpus(args), args.out / "datasets" / CONTEST_DATASET
     if next(corpus.training(), None) is None:
         raise DataError("No document is left for training. Add documents to --docs, or lower --val-docs.")
-    workers, shard_size = args.workers or min(16, os.cpu_count() or 1), args.shard_tokens or 100_000_000
+    workers, shard_size = worker_count(args), args.shard_tokens or DEFAULT_SHARD_TOKENS
     source = "demo" if args.demo else "text"
     with replacing(folder, source) as staging:
         tokenizer = choose_tokenizer(args, corpus)
@@ -172,14 +202,29 @@ def report(folder: Path, manifest: dict[str, Any]) -> None:
     for part in ("tokenizer", "train", "val"):
         print(part, *(f"{name}:{value}" for name, value in manifest[part].items() if name not in UNREPORTED))
     if changed := manifest["val"].get("not_round_tripping"):
-        print(f"The tokenizer is lossy: {changed:,} validation documents do not come back unchanged from their tokens.")
+        lossy = "The source's tokenizer" if "reencoded_from" in manifest else "The tokenizer"
+        print(f"{lossy} is lossy: {changed:,} validation documents do not come back unchanged from their tokens.")
     print(f"Wrote {folder}")
 
 
-def run(args: argparse.Namespace) -> None:
-    if not args.download:
-        report(*(prepare_demo if args.demo else prepare_text)(args))
-        return
+def run_reencoding(args: argparse.Namespace) -> int:
+    from golf.preparing import checking, reencoding, source  # they import torch
+    from train_gpt import RunError
+
+    try:
+        original = source.Source.open(args.reencode, args.source_sp)
+        if args.check:
+            return checking.check(original, args.out, args.sp)
+        vocab_size = args.vocab_size or original.tokenizer.vocab_size
+        choice = args.sp or reencoding.NewTokenizer(vocab_size, marker_placement(args))
+        shard_size = args.shard_tokens or DEFAULT_SHARD_TOKENS
+        report(*reencoding.reencode(original, args.out, choice, worker_count(args), shard_size))
+    except RunError as error:  # the shards are opened with a run's own checks
+        raise DataError(str(error)) from None
+    return 0
+
+
+def run_download(args: argparse.Namespace) -> None:
     from golf.preparing import hosted  # the Hub's client is slow to import, and every worker imports this file
 
     if args.tokenizer_only:
@@ -188,10 +233,20 @@ def run(args: argparse.Namespace) -> None:
         report(*hosted.download_dataset(args.download, args.out, Path("tokenizers"), args.train_shards, args.revision))
 
 
+def run(args: argparse.Namespace) -> int:
+    if args.reencode:
+        return run_reencoding(args)
+    if args.download:
+        run_download(args)
+    else:
+        report(*(prepare_demo if args.demo else prepare_text)(args))
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_arguments(argv)
     try:
-        run(args)
+        return run(args)
     except DataError as error:
         message, status = str(error), 2
     except OSError as error:
@@ -200,8 +255,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         message, status = "A worker was killed, perhaps for lack of memory. Lower --workers.", 1
     except KeyboardInterrupt:
         message, status = "Interrupted. Any earlier data set is unchanged.", 130
-    else:
-        return 0
+        if args.reencode and not args.check:
+            message += " The same command resumes."
     print(f"error: {message}", file=sys.stderr)
     return status
 

@@ -1,4 +1,4 @@
-"""The parts of prepare_caseops_data.py. Only `copies` imports torch, so workers start quickly and stay small."""
+"""The parts of prepare_caseops_data.py. Those that workers use import no torch, to start quickly and stay small."""
 
 
 class DataError(Exception):

@@ -15,6 +15,7 @@ FROM_FIRST_CAPITAL = re.compile("([A-Z](?:((?<=[a-z].))|)[A-Za-z]*)")
 ESCAPED = re.compile(f"{ESC}(?:{SPACE_MARK_ALIAS}|...)".encode())  # a marker has three bytes
 # The contest's form never has a space after a marker, so one decoder serves both forms.
 OPERATION = re.compile(f"{ESC}(.)|[{TITLE}{CAPNEXT}]( ?[a-z])|{ALLCAPS}( ?[a-z]+)")
+MARKER_BEFORE_SPACE = re.compile(f"{ESC}.|([{TITLE}{ALLCAPS}]) (?=[a-z])")
 
 
 def has_markers(tokenizer: Any) -> bool:
@@ -45,8 +46,13 @@ def encode(text: str, escape_space_mark: bool = False) -> str:
 def markers_first(encoded: str) -> str:
     """Swap each word's marker with the space before it, so that " The" and " the" share the piece " the"."""
     for marker in (TITLE, ALLCAPS):  # a literal one follows ESC, and never a space
-        encoded = encoded.replace(" " + marker, marker + " ")
+        encoded = re.sub(f" {marker}(?=[a-z])", f"{marker} ", encoded)
     return encoded
+
+
+def spaces_first(encoded: str) -> str:
+    """Undo `markers_first`."""
+    return MARKER_BEFORE_SPACE.sub(lambda match: f" {match[1]}" if match[1] else match[0], encoded)
 
 
 def decode(text: str) -> str:

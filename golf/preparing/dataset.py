@@ -19,6 +19,7 @@ from golf.preparing.tokenizer import Tokenizer
 # The contest's commands expect this name, so every prepared set gets it, whatever its text and tokenizer.
 CONTEST_DATASET = "fineweb10B_sp8192_lossless_caps_caseops_v1_reserved"
 MANIFEST_FORMAT = 1
+DEFAULT_SHARD_TOKENS = 100_000_000
 SHARD_MAGIC, SHARD_HEADER_BYTES = (20240520, 1), 1024
 DATASET_FILE = re.compile(r"fineweb_\w+\.bin|manifest\.json|tokenizer\.model|\.DS_Store")
 
@@ -49,19 +50,30 @@ def file_sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # some cloud volumes have no hard links
+        shutil.copyfile(source, target)
+
+
+def shard_path(folder: Path, kind: str, index: int) -> Path:
+    return folder / f"fineweb_{kind}_{index:06d}.bin"
+
+
 class ShardWriter:
     """Streams values into fineweb_KIND_000000.bin, fineweb_KIND_000001.bin and so on."""
 
-    def __init__(self, folder: Path, kind: str, capacity: int) -> None:
+    def __init__(self, folder: Path, kind: str, capacity: int, first_shard: int = 0) -> None:
         self.folder, self.kind, self.capacity = folder, kind, capacity
-        self.written = 0
+        self.written = first_shard * capacity
         self.file: IO[bytes] | None = None
 
     def write(self, values: np.ndarray) -> None:
         while len(values):
             index, used = divmod(self.written, self.capacity)
             if self.file is None:
-                self.file = (self.folder / f"fineweb_{self.kind}_{index:06d}.bin").open("wb")
+                self.file = shard_path(self.folder, self.kind, index).open("wb")
                 self.file.write(shard_header(0))
             part, values = values[: self.capacity - used], values[self.capacity - used :]
             self.file.write(part.astype("<u2").tobytes())

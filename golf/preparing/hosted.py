@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import shutil
 import sys
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import huggingface_hub
 
 from golf.preparing import DataError, official
-from golf.preparing.dataset import CONTEST_DATASET, file_sha256, replacing, shard_tokens, write_manifest
+from golf.preparing.dataset import CONTEST_DATASET, file_sha256, link_or_copy, replacing, shard_tokens, write_manifest
 from golf.preparing.tokenizer import Tokenizer
 
 
@@ -170,10 +169,7 @@ def download_dataset(
         for shard in choose_shards(hosted, listing, train_shards, tokenizer.uses_caseops):
             source = fetch(hosted, listing[shard], downloads)
             totals[shard.removeprefix("fineweb_").rpartition("_")[0]] += shard_tokens(source) or 0
-            try:
-                os.link(source, staging / shard)
-            except OSError:  # some cloud volumes have no hard links
-                shutil.copyfile(source, staging / shard)
+            link_or_copy(source, staging / shard)
         measured = official.measure_tokenizer(tokenizer_path) | official.measure_validation(staging)
         differences = official.differences(name, measured)
         facts = {

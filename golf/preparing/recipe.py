@@ -22,13 +22,18 @@ def write_recipe(
     for name in ("text_key", "max_docs", "shard_tokens"):
         options += [f"--{name.replace('_', '-')}", getattr(args, name)] * bool(getattr(args, name))
     inputs = [*([] if args.demo else files), *val_files]
+    store_recipe(args.out, folder, options, [(path.name, file_sha256(path)) for path in inputs])
+
+
+def store_recipe(out: Path, folder: Path, options: Sequence[object], inputs: Sequence[tuple[str, str]]) -> None:
+    """Each input is a name and its hash."""
     recipe = {
         "format": 1,
         "manifest_sha256": file_sha256(folder / "manifest.json"),
         "options": [*map(str, options), "--sp", "tokenizer.model"],
-        "inputs": [{"name": path.name, "sha256": file_sha256(path)} for path in inputs],
+        "inputs": [{"name": name, "sha256": sha256} for name, sha256 in inputs],
     }
-    (args.out / RECIPE_FILE).write_text(json.dumps(recipe, indent=2) + "\n", encoding="utf-8")
+    (out / RECIPE_FILE).write_text(json.dumps(recipe, indent=2) + "\n", encoding="utf-8")
 
 
 def read_recipe(folder: Path) -> dict[str, Any]:

@@ -101,6 +101,7 @@ class Tokenizer:
             [1 if processor.is_byte(i) else len(processor.id_to_piece(i).encode()) for i in ids]
         )
         self.piece_sizes[BOS] = 0
+        self.piece_spaces = np.array([processor.id_to_piece(i).count(caseops.SPACE_MARK) for i in ids])
         self.dummy_prefix: bytes = processor.normalize(b"a").removesuffix(b"a")
         probe = " a  \t\r\n\x01\u2122e\u0301 "
         self.lossless: bool = self.uses_caseops and processor.decode(processor.encode(probe)) == probe
@@ -108,8 +109,19 @@ class Tokenizer:
     def transform(self, text: str) -> str:
         if not self.uses_caseops:
             return text
-        marked = caseops.encode(text, escape_space_mark=self.lossless)
+        return self.place_markers(caseops.encode(text, escape_space_mark=self.lossless))
+
+    def place_markers(self, marked: str) -> str:
+        """From the contest's form of CaseOps to this tokenizer's."""
         return caseops.markers_first(marked) if self.marker_first else marked
+
+    def decode_marked(self, tokens: np.ndarray) -> str:
+        """What the tokens spell, in the contest's form of CaseOps."""
+        spelt = self.processor.decode(tokens.tolist())
+        return caseops.spaces_first(spelt) if self.marker_first else spelt
+
+    def encode_marked(self, marked: str) -> np.ndarray:
+        return with_first(BOS, self.processor.encode(self.place_markers(marked)))
 
     def decode(self, tokens: np.ndarray) -> str:
         text = self.processor.decode(tokens.tolist())
