@@ -6726,9 +6726,10 @@ def describe_data(plan: RunPlan) -> dict[str, Any]:
 
 def describe_tokenizer(dataset: Dataset) -> dict[str, Any]:
     prepared = dataset.manifest.get("val", {})  # only a preparation has seen the original text
+    is_lossy = not is_lossless(dataset.tokenizer) if dataset.tokenizer else None
     return {
         "tokenizer_sha256": dataset.tokenizer_sha256,
-        "tokenizer_lossy": not is_lossless(dataset.tokenizer) if dataset.tokenizer else None,
+        "tokenizer_lossy": bool(prepared.get("normalised")) or is_lossy,  # or re-encoded from a lossy one's tokens
         "altered_documents": prepared.get("not_round_tripping"),
         "text_sha256": prepared.get("text_sha256"),
     }

@@ -406,3 +406,13 @@ def test_a_run_on_it_counts_the_same_bytes_and_can_be_proved_and_compared(tmp_pa
     golf(capsys, "prove", new.folder)
     proved = new.folder / "proof.bin.jsonl"
     assert [json.loads(line)["text"] for line in proved.read_text().splitlines()] == texts_of(lossy, "val")
+
+
+def test_runs_on_hosted_shards_and_their_reencoding_pair_by_document(tmp_path, lossy, sp, capsys):
+    shards = as_hosted(lossy, tmp_path / "hub")
+    folder = prepare(tmp_path / "out", "--reencode", shards, *sp)
+    head = {"VAL_DOCS": 3, "VAL_TOKENS": 0}
+    old = run_here(tmp_path / "old", DATA_PATH=shards, TOKENIZER_PATH=lossy / "tokenizer.model", **head)
+    new = run_here(tmp_path / "new", DATA_PATH=folder, **head)
+    assert new.result["tokenizer_lossy"] and "the score is for the normalised text" in new.log
+    assert "(95%, over 3 documents" in golf(capsys, "compare", old.folder, new.folder)

@@ -111,12 +111,13 @@ def notes_on_evidence(sides: Mapping[str, Side]) -> list[str]:
 
 
 def over_documents(a: Side, b: Side) -> str:
-    if a.result["data_sha256"] != b.result["data_sha256"]:
-        return "paired interval: none, since the tokenizers differ; nats are for each of A's tokens"
+    """Under two tokenizers, documents pair if each has the same bytes, as in a re-encoded data set."""
     try:
-        (nats_a, sizes), (nats_b, _) = a.documents(), b.documents()
+        (nats_a, sizes), (nats_b, sizes_b) = a.documents(), b.documents()
     except tg.UserError as error:
         return f"paired interval: none. {error}"
+    if not np.array_equal(sizes, sizes_b):
+        return "paired interval: none, since the tokenizers count the documents' bytes differently"
     if len(sizes) < 2:
         return "paired interval: none, since it needs two documents or more"
     low, high = ratio_interval((nats_a - nats_b) / math.log(2), sizes)
@@ -163,7 +164,7 @@ def run(args: argparse.Namespace) -> int:
     print(*over_seeds(scores["A"], scores["B"], nats_per_bpb, least_seeds=1 if exact else 2), sep="\n")
 
     notes = [f"{letter} is one figure, and is taken as exact" for letter in exact] + notes_on_evidence(sides)
-    if published:
+    if published or len({side.result["tokenizer_sha256"] for side in sides.values()}) > 1:
         notes.append(f"nats are for the tokens of {next(iter(sides), 'the official CaseOps split')}")
     for letter, side in sides.items():
         reasons = [reason for run in side.runs for reason in contest.broken_rules(run) + contest.other_conditions(run)]
