@@ -1,8 +1,8 @@
 """The plain way to train and adapt this model, for speed.py to compare with. It shares no arithmetic with ours.
 
-Competent eager PyTorch: three attention products, SDPA for each document, library optimizers, and the published TTT,
-which runs the model, the head and its loss over the whole window for every chunk. Unlike the published form it drops
-finished documents from a batch, since in a small sample their lengths differ far more than in the contest's split.
+Competent PyTorch with every fair advantage: compiled wherever ours is, with the best attention kernel that we have from
+a library or in torch, and library optimizers. Its TTT is the published entry's, which runs the whole window for every
+chunk, except that it runs the head on the chunk alone and drops finished documents from a batch, as ours does.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -20,23 +20,14 @@ Weights = Mapping[str, Tensor]
 Lora = Mapping[str, tuple[Tensor, Tensor]]
 
 
-@torch.compiler.disable
-def attend(q: Tensor, k: Tensor, v: Tensor, layout: tg.AttentionLayout) -> Tensor:
-    sizes = [q.size(1)] if layout.cu_seqlens is None else layout.cu_seqlens.unique_consecutive().diff().tolist()
-    parts = zip(*(x.transpose(1, 2).split(sizes, 2) for x in (q, k, v)), strict=True)
-    heads = [
-        F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2) for q, k, v in parts
-    ]
-    return torch.cat(heads, 1)
-
-
 def norm(x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=2**-23)
 
 
 class PlainModel:
-    def __init__(self, model: tg.GPT, settings: tg.Settings, compiled: bool, attention: Any = attend) -> None:
-        self.shape, self.dtype, self.rotary, self.attention = model.config, model.dtype, model.rotary, attention
+    def __init__(self, model: tg.GPT, settings: tg.Settings, compiled: bool, dynamic: bool = False) -> None:
+        self.shape, self.dtype, self.rotary = model.config, model.dtype, model.rotary
+        self.attention = model.kernels.attention
         self.weights = {name: weight.detach().clone() for name, weight in model.named_parameters()}
         self.layers = [
             {name: self.weights[f"layers.{n}.{name}"] for name, _ in layer.named_parameters()}
@@ -46,7 +37,7 @@ class PlainModel:
         self.lora_scale = settings.score.ttt_lora_alpha / settings.score.ttt_lora_rank
         self.run: list[Callable[..., Any]] = [self.branches, self.losses]
         if compiled:
-            self.run = [torch.compile(part) for part in self.run]
+            self.run = [torch.compile(part, dynamic=dynamic) for part in self.run]
 
     def linear(self, x: Tensor, w: Weights, name: str, lora: Lora, source: Tensor) -> Tensor:
         y = F.linear(x, w[name].to(x.dtype))
@@ -116,7 +107,8 @@ class PlainModel:
                 x, lane = (carry[i] * y + write[0, i] * first + write[1, i] * second for i, y in enumerate((x, lane)))
             if visit < half:
                 skips.append(x)
-        return self.run[1](x if lane is None else (x + lane) / 2, row.targets, loras[-1])
+        state = x if lane is None else (x + lane) / 2
+        return self.run[1](state[:, -row.targets.size(1) :], row.targets, loras[-1])
 
 
 class PlainTrainer:
@@ -168,12 +160,11 @@ def whole_window_ttt(model: PlainModel, visits: Sequence[int], split: tg.Split, 
     by_length = np.argsort(-split.lengths, kind="stable")
     for documents in np.split(by_length, range(score.ttt_batch_size, len(by_length), score.ttt_batch_size)):
         starts, lengths = split.starts[documents, None], split.lengths[documents, None]
-        a = torch.stack([adapters.initial_a(document) for document in documents]).unflatten(
-            1, (count, *adapters.shapes[0])
-        )
+        a = torch.stack([adapters.initial_a(document) for document in documents])
+        a = a.unflatten(1, (count, score.ttt_lora_rank, -1))
         loras: list[dict[str, tuple[Tensor, Tensor]]] = [{} for _ in range(len(visits) + 1)]
-        for n, (visit, name, _) in enumerate(adapters.sites):
-            b = torch.zeros(len(documents), *adapters.shapes[count + n], device=device)
+        for n, (visit, name, outputs) in enumerate(adapters.sites):
+            b = torch.zeros(len(documents), outputs, score.ttt_lora_rank, device=device)
             loras[visit][name] = a[:, n].clone().requires_grad_(), b.requires_grad_()
         factors = [factor for lora in loras for pair in lora.values() for factor in pair]
         rule = score.ttt_lora_lr, (0.0, score.ttt_beta2), 1e-10, score.ttt_weight_decay
@@ -185,7 +176,7 @@ def whole_window_ttt(model: PlainModel, visits: Sequence[int], split: tg.Split, 
             live = [{name: (a[: len(starts)], b[: len(starts)]) for name, (a, b) in lora.items()} for lora in loras]
             at = torch.from_numpy(starts + np.minimum(positions, lengths - 1)).to(device)
             layout = tg.AttentionLayout(torch.arange(len(positions), device=device)[None])
-            losses = model(tg.Row(tokens[at], tokens[at + 1], layout), visits, live)[:, begin - end :]
+            losses = model(tg.Row(tokens[at], tokens[at[:, begin - end :] + 1], layout), visits, live)
             real = np.arange(begin, end) < lengths
             nats[(starts + np.arange(begin, end))[real]] = losses.detach().cpu().numpy()[real]
             if end < lengths.max():

@@ -13,7 +13,13 @@ from common import finish, report, start_script, text_parser
 
 import train_gpt as tg
 
-ONE_STEP = {"PRESET": "pr2050", "MAX_WALLCLOCK_SECONDS": 0, "ITERATIONS": 1, "ENABLE_LOOPING_AT": 0}
+ONE_STEP = {
+    "PRESET": "record",
+    "QUANTIZER": "int6",
+    "MAX_WALLCLOCK_SECONDS": 0,
+    "ITERATIONS": 1,
+    "ENABLE_LOOPING_AT": 0,
+}
 ONE_STEP |= {"TRAIN_BATCH_TOKENS": 4096, "GPTQ_CALIBRATION_BATCHES": 1, "VAL_DOCS": 1, "VAL_TOKENS": 144}
 CAP = tg.RunSettings().submission_size_cap
 
@@ -27,7 +33,8 @@ def gaussian_checkpoint(checkpoint: tg.Checkpoint, data: Path) -> tg.Checkpoint:
     settings = tg.make_settings(metadata.settings | {"QUANTIZER": "trellis"})
     trainer = tg.Trainer(settings, tg.Runtime(tg.RunSettings(compile="off"), torch.device("cpu")))
     trainer.model.load_state_dict(weights)
-    hessians, _ = trainer.calibrate(dataset.shards("train"), 0, metadata.config.visits(metadata.looped), lambda: False)
+    text = dataset.training_text(settings.model.fusion)
+    hessians, _ = trainer.calibrate(text, 0, metadata.config.visits(metadata.looped), lambda: False)
     return dataclasses.replace(checkpoint, weights=weights, hessians=hessians)
 
 

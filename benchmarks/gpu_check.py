@@ -14,10 +14,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from common import ROOT, finish, report, start_script
 from gpu_checks import CHECKS
+from step import median_step_ms
 
 from golf.running.launch import launch
 
@@ -29,11 +29,7 @@ REHEARSAL = {"PRESET": "smoke", "VOCAB_SIZE": 512, "DTYPE": "bfloat16"}
 
 def log_figures(log: str) -> dict[str, Any]:
     """As many as the run got to."""
-    figures: dict[str, Any] = {}
-    for name, part in zip(("before", "after"), log.split("layer_loop:enabled"), strict=False):
-        times = [int(ms) for ms in re.findall(r"train_loss:\S+ train_time:(\d+)", part)]
-        if len(times) > 1:
-            figures[f"step_ms_{name}_looping"] = float(np.median(np.diff(times)))
+    figures: dict[str, Any] = {f"step_ms_{order}": ms for order, ms in median_step_ms(log).items()}
     for name, mebibytes in zip(
         ("peak_gib_training", "peak_gib"), re.findall(r"peak_gpu_memory:(\d+)", log), strict=False
     ):

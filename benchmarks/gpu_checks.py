@@ -100,6 +100,8 @@ def check_kernels(bench: Bench) -> Distances:
         fast = tg.outputs_and_gradients(kernel, arguments, runtime.train_dtype)
         found[name] = distance(fast, tg.outputs_and_gradients(reference, arguments, torch.float32)), 0.02
         arguments = tg.kernel_test_cases(part, settings.model, tokens, runtime)[0]
+        if part == "heads":  # what runs in its place
+            reference = functools.partial(reference, attention=runtime.kernels.attention)
         if runtime.on_gpu and part != "attention":
             reference = torch.compile(reference)
         found[f"{name}_ms"] = milliseconds(kernel, arguments, runtime), math.inf
@@ -110,7 +112,7 @@ def check_kernels(bench: Bench) -> Distances:
 def check_step(bench: Bench, looped: bool) -> Distances:
     """The compiled bfloat16 step in one visit order."""
     weights = live_weights(bench.settings)
-    shards = bench.plan.dataset.shards("train")
+    shards = bench.plan.dataset.training_text(bench.settings.model.fusion)
     losses = []
     gradients = []
     with bench.trainers() as trainers:

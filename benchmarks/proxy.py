@@ -61,7 +61,8 @@ class Proxy:
         self.runtime = tg.Runtime(settings.run, device)
         tg.choose_kernels(settings, self.runtime)
         self.model = tg.load_model(self.metadata, weights, self.runtime)
-        self.split = tg.load_validation(self.dataset, settings.model.vocab_size).head(args.docs, 0)
+        whole = tg.load_validation(self.dataset, settings.model.vocab_size)
+        self.split = whole.head(args.docs, 0).fused(settings.model.fusion)
 
     def settings(self, variables: dict[str, object]) -> tg.Settings:
         """The artifact's, then the environment's, then these."""

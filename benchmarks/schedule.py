@@ -1,7 +1,7 @@
 """Preflight's schedule for the contest's evaluation on eight GPUs, under assumed rates. Every figure is an estimate.
 
-The documents' lengths are a stand-in, fitted to the real split's counts. The rates are scaled so that the model and the
-replay take the seconds that are given.
+The documents' lengths are a stand-in, fitted to the real split's counts. The rates are scaled so that, under
+PRESET=pr2050's model and TTT, the model and the replay would take the seconds that are given.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from golf.running.preflight.forecast import EvalRates, StepShape, batch_shapes, 
 
 DOCUMENTS, TARGETS, LONGEST = 50_000, 47_853_343, 97_114
 GPU_FLOPS, HOST_STEP_SECONDS = 3.3e14, 0.012  # before scaling; with these, half the steps are bound by the host
+FUSED_SHARE = 0.915  # of the official tokens
 
 
 def contest_like_lengths(seed: int) -> np.ndarray:
@@ -36,31 +37,39 @@ def h100_evaluator(settings: tg.Settings) -> tg.Evaluator:
     return evaluator
 
 
+def unscaled(shape: StepShape, evaluator: tg.Evaluator) -> float:
+    return max(HOST_STEP_SECONDS, step_flops(shape, evaluator) / GPU_FLOPS)
+
+
+def step_seconds(evaluator: tg.Evaluator, lengths: np.ndarray) -> np.ndarray:
+    batches = batch_shapes(evaluator, lengths, tg.plan_schedule(evaluator, lengths))
+    return np.array([unscaled(shape, evaluator) for batch in batches for shape in batch])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=8)
     parser.add_argument("--model-seconds", type=float, default=225, help="if all ranks shared it evenly")
     parser.add_argument("--replay-seconds", type=float, default=115)
     parser.add_argument("--table-seconds", type=float, default=17, help="before the model starts")
+    parser.add_argument("--phase-step-seconds", type=float, default=0.25, help="for each step of a phase's SGD")
     parser.add_argument("--draws", type=int, default=10, help="of the lengths; the worst is reported")
     args = parser.parse_args()
-    evaluator = h100_evaluator(tg.make_settings(tg.requested_variables(os.environ)))
-
-    def unscaled(shape: StepShape) -> float:
-        return max(HOST_STEP_SECONDS, step_flops(shape, evaluator) / GPU_FLOPS)
+    settings = tg.make_settings(tg.requested_variables(os.environ))
+    evaluator = h100_evaluator(settings)
+    yardstick = h100_evaluator(tg.make_settings(tg.requested_variables({"PRESET": "pr2050"})))
 
     draws = []
     for seed in range(args.draws):
         lengths = contest_like_lengths(seed)
-        shapes = [
-            shape for batch in batch_shapes(evaluator, lengths, tg.plan_schedule(evaluator, lengths)) for shape in batch
-        ]
-        seconds = np.array([unscaled(shape) for shape in shapes])
-        scale = args.model_seconds * args.ranks / seconds.sum()
+        scale = args.model_seconds * args.ranks / step_seconds(yardstick, lengths).sum()
+        if settings.model.fuse_markers:
+            lengths = np.ceil(lengths * FUSED_SHARE).astype(np.int64)
+        seconds = step_seconds(evaluator, lengths)
         rates = EvalRates(
-            step=lambda shape, scale=scale: scale * unscaled(shape),  # type: ignore[misc]
+            step=lambda shape, scale=scale: scale * unscaled(shape, evaluator),  # type: ignore[misc]
             document=0,
-            phase_token=0,
+            phase_token=args.phase_step_seconds / tg.PHASE_STEP_TOKENS,
             decode=0,
             query_token=args.table_seconds / TARGETS,
             look_up_token=0,
@@ -71,7 +80,7 @@ def main() -> None:
         draws.append(
             {
                 "token_passes": int(tg.token_passes(evaluator, lengths).sum()),
-                "steps": len(shapes),
+                "steps": len(seconds),
                 "steps_without_stretches": sum(len(list(evaluator.steps(lengths[batch]))) for batch in sorted_once),
                 "host_bound_share": float((seconds == HOST_STEP_SECONDS).mean()),
                 **forecast.stages,
@@ -79,7 +88,7 @@ def main() -> None:
                 "after_model_over_replay": forecast.stages["after_model"] / forecast.replay_seconds,
             }
         )
-    report(max(draws, key=lambda figures: figures["after_model_over_replay"]))
+    report(max(draws, key=lambda figures: figures["eval_seconds"]))
 
 
 if __name__ == "__main__":

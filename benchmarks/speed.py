@@ -16,7 +16,7 @@ from proxy import Proxy, proxy_parser
 import train_gpt as tg
 
 GPU_STEP = {"PRESET": "record", "TRAIN_BATCH_TOKENS": "98304", "MICRO_BATCHES": "1"}
-CPU_STEP = {"PRESET": "demo", "MAX_WALLCLOCK_SECONDS": "1200"}  # long enough to be compiled
+CPU_STEP = {"PRESET": "demo", "COMPILE": "on"}
 # Our schedules, as CHUNK:GROWTH:RECOMPUTE. The rate follows the first chunk, so a token weighs the same in all.
 CURVE = {"exact": f"48:0:{tg.MAX_CONTEXT}", "fast": "48:0:16"}
 
@@ -39,9 +39,11 @@ def top_items(work: Callable[[], Any], runtime: tg.Runtime, count: int) -> dict[
 
 
 def time_training(proxy: Proxy, looped: bool, rounds: int, profile: int) -> dict[str, Any]:
-    runtime, shards = proxy.runtime, proxy.dataset.shards("train")
-    variables = tg.requested_variables(GPU_STEP if runtime.on_gpu else CPU_STEP)
+    shards = proxy.dataset.shards("train")
+    variables = tg.requested_variables(GPU_STEP if proxy.runtime.on_gpu else CPU_STEP)
     settings = tg.make_settings(variables | {"VOCAB_SIZE": proxy.model.config.vocab_size})
+    runtime = tg.Runtime(settings.run, proxy.runtime.device)
+    tg.choose_kernels(settings, runtime)
     ours, visits, train = tg.Trainer(settings, runtime), settings.model.visits(looped), settings.train
     batches = ours.batches(shards)
 
@@ -50,14 +52,9 @@ def time_training(proxy: Proxy, looped: bool, rounds: int, profile: int) -> dict
         ours.optimizer.step(1.0, train.muon_momentum)
         return loss
 
-    def plain_step(**attention: Any) -> Callable[[], torch.Tensor]:
-        plain = PlainTrainer(PlainModel(ours.model, settings, runtime.on_gpu, **attention), train)
-        same_batches = ours.batches(shards)
-        return lambda: plain.step(next(same_batches), visits)
-
-    steps = {"ours": our_step, "baseline": plain_step()}
-    if runtime.flash:
-        steps["baseline_with_our_attention"] = plain_step(attention=runtime.kernels.attention)
+    plain = PlainTrainer(PlainModel(ours.model, settings, compiled=True), train)
+    same_batches = ours.batches(shards)
+    steps = {"ours": our_step, "baseline": lambda: plain.step(next(same_batches), visits)}
     seconds: dict[str, list[float]] = {name: [] for name in steps}
     figures: dict[str, Any] = {}
     for _ in range(rounds + 1):  # the first compiles
@@ -78,6 +75,7 @@ def time_training(proxy: Proxy, looped: bool, rounds: int, profile: int) -> dict
 def time_ttt(proxy: Proxy, curve: dict[str, str]) -> dict[str, Any]:
     runtime, split, own = proxy.runtime, proxy.split, proxy.settings({}).score
     quiet: dict[str, object] = {switch.upper(): 0 for switch in tg.SCORER_SWITCHES.values()}
+    quiet |= {"TTT_FIRST_CHUNK": 0, "PHASED_TTT_PREFIX_DOCS": 0}  # the baseline has neither
 
     def schedule(point: str) -> dict[str, object]:
         first_chunk, growth, recompute = map(float, point.split(":"))
@@ -95,7 +93,7 @@ def time_ttt(proxy: Proxy, curve: dict[str, str]) -> dict[str, Any]:
     ]
     entry = proxy.evaluator(schedule(CURVE["exact"]))
     assert entry.adapters
-    plain = PlainModel(proxy.model, proxy.settings({}), compiled=runtime.on_gpu)
+    plain = PlainModel(proxy.model, proxy.settings({}), compiled=runtime.on_gpu, dynamic=True)
     if runtime.on_gpu:
         whole_window_ttt(plain, entry.visits, split.head(35, 0), entry.adapters)  # compiles
     seconds, nats = timed(lambda: whole_window_ttt(plain, entry.visits, split, entry.adapters), runtime)  # type: ignore[arg-type]
@@ -115,10 +113,7 @@ def time_ttt(proxy: Proxy, curve: dict[str, str]) -> dict[str, Any]:
             "gain_share": round(float(found.sum() / gain.sum()), 4),
             "interval": proxy.ratio_interval(found, gain),
         }
-    return figures | {
-        "ttt_speedup": figures["ttt_fast"]["speedup"],
-        "ttt_gain_share": figures["ttt_fast"]["gain_share"],
-    }
+    return figures | {"ttt_speedup": figures["ttt_exact"]["speedup"]}  # the default's form
 
 
 def main() -> None:

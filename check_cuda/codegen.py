@@ -112,7 +112,11 @@ def describe_launch(step: Any) -> Launch:
         found = []
         for name in sorted({access.name for access in accesses} - V.graph.removed_buffers):
             buffer: Any = V.graph.try_get_buffer(name)
-            shape = [int(V.graph.sizevars.shape_env.size_hint(sympy.sympify(size))) for size in buffer.get_size()] if buffer else []
+            shape = (
+                [int(V.graph.sizevars.shape_env.size_hint(sympy.sympify(size))) for size in buffer.get_size()]
+                if buffer
+                else []
+            )
             if math.prod(shape) >= LARGE_BUFFER:
                 found.append(f"{buffer.get_dtype()}{shape}".removeprefix("torch.").replace(" ", ""))
         return found

@@ -13,3 +13,9 @@ def ratio_interval(above: np.ndarray, below: np.ndarray) -> tuple[float, float]:
     standard_error = math.sqrt(count / (count - 1) * np.square(above - ratio * below).sum()) / abs(below.sum())
     reach = stats.t.ppf(0.975, count - 1) * standard_error
     return float(ratio - reach), float(ratio + reach)
+
+
+def mean_interval(samples: np.ndarray) -> tuple[float, float]:
+    """Student's 95% interval of the mean of two samples or more."""
+    margin = stats.t.ppf(0.975, len(samples) - 1) * stats.sem(samples)
+    return float(samples.mean() - margin), float(samples.mean() + margin)

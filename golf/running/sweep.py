@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import train_gpt as tg
-from golf.running import reuse
+from golf.running import ladder, reuse
 from golf.running.launch import add_nproc_argument, launch, process_count
 from golf.runs import Run
 from golf.tables import spread, text_table
@@ -61,6 +61,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "grid", nargs="*", metavar="KEY=a,b", help=r"a setting and its values; \, is a comma in a value"
     )
+    parser.add_argument(
+        "--ladder",
+        nargs="?",
+        const="",
+        metavar="DIR",
+        help="instead of a grid: pr2135, record, record less each lever and, with DIR, record on that re-encoded data",
+    )
     parser.add_argument("--seeds", default="42,0,1234", help="default: %(default)s")
     parser.add_argument("--out", type=Path, default=Path("runs", "sweep"), help="default: %(default)s")
     add_nproc_argument(parser)
@@ -106,19 +113,27 @@ def choose_folder(out: Path, label: str, digest: str, run: tg.RunSettings, input
     return named(reuse.digest([digest, inputs])[:8])
 
 
-def plan(grid: Mapping[str, Sequence[str]], out: Path) -> list[Combination]:
+def grid_points(grid: Mapping[str, Sequence[str]]) -> list[tuple[str, dict[str, str]]]:
+    """The label and the variables of each combination."""
+    points = []
+    for values in itertools.product(*grid.values()):
+        variables = dict(zip(grid, values, strict=True))
+        label = " ".join(f"{name}={value}" for name, value in variables.items() if len(grid[name]) > 1)
+        points.append((label or "base", variables))
+    return points
+
+
+def plan(points: Sequence[tuple[str, dict[str, str]]], out: Path) -> list[Combination]:
     """Check every combination before any runs. A folder is named by all that was asked for, environment included."""
     for name, option in OWN_SETTINGS.items():
-        if name in grid or (os.environ.get(name) and name != "SEED"):
+        if name in points[0][1] or (os.environ.get(name) and name != "SEED"):
             raise tg.UserError(f"A sweep sets {name} itself. Remove it, and use {option}.")
     combinations: dict[str, Combination] = {}
     inputs: dict[tuple[str, ...], str] = {}  # by their paths, since hashing the contest's shards takes a while
-    for values in itertools.product(*grid.values()):
-        variables = dict(zip(grid, values, strict=True))
+    for label, variables in points:
         requested = tg.requested_variables(os.environ | variables | {"SEED": "0"})
         settings = tg.make_settings(requested)
         digest = tg.sha256(json.dumps(requested, sort_keys=True).encode())[:8]
-        label = " ".join(f"{name}={value}" for name, value in variables.items() if len(grid[name]) > 1) or "base"
         if digest in combinations:
             raise tg.UserError(f"{combinations[digest].label} and {label} are the same run. Leave one out.")
         run = settings.run
@@ -182,7 +197,11 @@ def summary_row(combination: Combination, seeds: Sequence[int]) -> list[object]:
 def run(args: argparse.Namespace) -> int:
     processes = process_count(args)
     seeds = parse_seeds(args.seeds)
-    combinations = plan(parse_grid(args.grid), args.out)
+    is_ladder = args.ladder is not None
+    if is_ladder and args.grid:
+        raise tg.UserError(f"--ladder takes no grid. Give {args.grid[0]} as an environment variable, with one value.")
+    points = list(ladder.rungs(args.ladder).items()) if is_ladder else grid_points(parse_grid(args.grid))
+    combinations = plan(points, args.out)
     args.out.mkdir(parents=True, exist_ok=True)
     heeds_limits = torch.cuda.is_available() and not args.keep_going  # a CPU's clocks say nothing about the contest's
     jobs = in_order(combinations, seeds)
@@ -198,6 +217,8 @@ def run(args: argparse.Namespace) -> int:
 
     header = ["settings", "runs", "val_bpb", "val_loss", "prequant_bpb", "most bytes", "folder", "notes"]
     print("\n" + text_table([header, *(summary_row(combination, seeds) for combination in combinations)]))
+    if is_ladder:
+        print("\n" + ladder.gains_table({combination.label: combination.runs(seeds) for combination in combinations}))
     broken = [line for combination in combinations if heeds_limits for line in combination.broken_limits(seeds)]
     for line in broken:
         print(line)
