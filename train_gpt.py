@@ -636,8 +636,8 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def reference_heads(
     joint: Tensor,
     query_gain: Tensor,
-    rotary: Tensor,
     layout: AttentionLayout,
+    rotary: Tensor,
     config: ModelSettings,
     xsa: bool,
     attention: Callable[..., Tensor] = reference_attention,
@@ -795,7 +795,7 @@ class Layer(nn.Module):
         if config.gated_attention:
             joint = self.add_to_part(joint, -1, self.dense_gate_bias.to(x.dtype).expand(*x.shape[:2], -1))
 
-        inputs = (joint, self.query_gain, shared.rotary, shared.layout, config, self.xsa)
+        inputs = (joint, self.query_gain, shared.layout, shared.rotary, config, self.xsa)
         if attached.kv_cache is None and self.kernels.heads is not reference_heads:
             heads = self.kernels.heads(*inputs)
         else:
@@ -5836,7 +5836,7 @@ class FusedHeads(torch.autograd.Function):
 
 
 def fused_heads(
-    joint: Tensor, query_gain: Tensor, rotary: Tensor, layout: AttentionLayout, config: ModelSettings, xsa: bool
+    joint: Tensor, query_gain: Tensor, layout: AttentionLayout, rotary: Tensor, config: ModelSettings, xsa: bool
 ) -> Tensor:
     """All rows must have the same positions."""
     ends = None
@@ -5879,10 +5879,27 @@ def fast_kernel(part: str, name: str) -> Any:
     return triton_kernels()[part] if name == "triton" else {"flash3": flash3_attention, "flash": flash_attention}[name]
 
 
+HEADS_CHECKSUM = 1.603901  # what heads_checksum gives for the formula that the kernels have built in
+
+
+def heads_checksum(config: ModelSettings) -> float:
+    """One number that depends on every step of reference_heads."""
+    sizes: dict[str, Any] = {"model_dim": 16, "num_heads": 2, "num_kv_heads": 1, "rope_dims": 4}
+    small = dataclasses.replace(config, **sizes, sparse_attn_gate_enabled=True, gated_attention=True)
+    joint = torch.arange(5.0 * sum(small.joint_widths)).square().sin().view(1, 5, -1)
+    rotary = torch.arange(20.0).cos().view(1, 5, 1, 4)
+    heads = reference_heads(
+        joint, torch.tensor([1.0, 3.0]), AttentionLayout(torch.arange(5)[None]), rotary, small, True
+    )
+    return float(heads.flatten().square() @ torch.linspace(1, 2, heads.numel()))
+
+
 def formula_mismatch(part: str, config: ModelSettings) -> str:
     """A Triton kernel has a formula of the model built in. A small change to it would hide in bfloat16's rounding."""
     x = torch.linspace(-4, 4, 1001)
     cap = config.logit_softcap
+    if part == "heads" and not math.isclose(heads_checksum(config), HEADS_CHECKSUM, rel_tol=1e-5):
+        return "the model's reference_heads is not the kernel's"
     if part == "mlp" and not torch.allclose(activation(x, config), F.leaky_relu(x, 0.5).square(), atol=1e-6):
         return "the model's activation is not the kernel's"
     if part == "loss" and not torch.allclose(softcap(cap * x, cap) / cap, x.tanh(), atol=1e-6):
@@ -5908,7 +5925,7 @@ def kernel_test_cases(part: str, config: ModelSettings, tokens: int, runtime: Ru
         some_padding = targets.where(targets % 5 > 0, NO_TARGET)
         return [[random(tokens, config.vocab_size, scale=9), some_padding, config.logit_softcap]]
     shape = RowShape(tokens, max_seqlen=min(tokens // 2, 2048), segments=tokens // 512 + 32, padded=True)
-    text = synthetic_tokens(tokens - 9, 99, document_length=min(tokens * 2 // 3, 900))
+    text = synthetic_tokens(tokens - 9, 99, document_length=min(tokens * 2 // 3, 1500))
     packed = shape.upload(shape.pack(text)[0], runtime).layout
     if part == "heads":
         joint = random(1, tokens, sum(config.joint_widths))
@@ -5918,24 +5935,48 @@ def kernel_test_cases(part: str, config: ModelSettings, tokens: int, runtime: Ru
         in_rows = joint[:, : tokens // 3 * 3].view(3, tokens // 3, -1)
         kinds = {config.xsa_last_n > 0, config.xsa_last_n >= config.num_layers}  # of XSA, among the layers
         cases = itertools.product(((joint, packed), (in_rows, dense)), kinds)
-        return [[x, gain, table[layout.positions, None], layout, config, xsa] for (x, layout), xsa in cases]
+        return [[x, gain, layout, table[layout.positions, None], config, xsa] for (x, layout), xsa in cases]
     head_counts = (config.num_heads, config.num_kv_heads, config.num_kv_heads)
     qkv = [random(1, tokens, heads, config.head_dim) for heads in head_counts]
     return [[*qkv, packed], [*qkv, AttentionLayout(packed.positions)]]
 
 
 def outputs_and_gradients(kernel: Any, arguments: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
-    inputs = [x.to(dtype).detach().requires_grad_() for x in arguments if torch.is_tensor(x) and x.is_floating_point()]
+    leading = itertools.takewhile(lambda x: torch.is_tensor(x) and x.is_floating_point(), arguments)
+    inputs = [x.to(dtype).detach().requires_grad_() for x in leading]
     result = kernel(*inputs, *arguments[len(inputs) :])
     if isinstance(result, tuple):  # the loss returns its gradient itself
         return [x.detach() for x in result]
-    learnt = inputs[:2] if isinstance(arguments[-1], bool) else inputs  # the heads' third input is the rotary table
-    upstream = inputs[0].detach().flip(1)[..., : result.size(-1)]
-    return [result.detach(), *torch.autograd.grad(result, learnt, upstream)]
+    upstream = inputs[0].detach()[..., : result.size(-1)].flip(1)
+    return [result.detach(), *torch.autograd.grad(result, inputs, upstream)]
+
+
+def kernel_milliseconds(kernel: Any, arguments: Sequence[Any], runtime: Runtime) -> float:
+    """The least time of a forward and backward pass, which other work on the device can only raise."""
+    times = []
+    for _ in range(4):
+        runtime.synchronize()
+        started = time.perf_counter()
+        for _ in range(5):  # so that the host runs ahead
+            outputs_and_gradients(kernel, arguments, runtime.train_dtype)
+        runtime.synchronize()
+        times.append(1000 * (time.perf_counter() - started) / 5)
+    return min(times)
+
+
+def why_heads_lose(config: ModelSettings, runtime: Runtime) -> str:
+    """Our heads hold their own attention. That must not cost more than it saves beside this machine's best library."""
+    if not runtime.flash or runtime.compile_mode == "off":
+        return ""
+    arguments = kernel_test_cases("heads", config, 1 << 16, runtime)[0]
+    library = torch.compile(functools.partial(reference_heads, attention=runtime.kernels.attention), dynamic=False)
+    ours, theirs = (kernel_milliseconds(kernel, arguments, runtime) for kernel in (fused_heads, library))
+    runtime.log(f"heads_ms triton:{ours:.2f} {runtime.kernel_names['attention']}:{theirs:.2f}")
+    return "it is slower" if ours > theirs else ""
 
 
 def kernel_mismatch(part: str, name: str, config: ModelSettings, runtime: Runtime) -> str:
-    """Why a kernel cannot be trusted on this device, or "". The reference runs in float32."""
+    """Why a kernel should not be used on this device, or "". The reference runs in float32."""
     try:
         for arguments in kernel_test_cases(part, config, 777, runtime):
             fast = outputs_and_gradients(fast_kernel(part, name), arguments, runtime.train_dtype)
@@ -5944,9 +5985,9 @@ def kernel_mismatch(part: str, name: str, config: ModelSettings, runtime: Runtim
                 error = (found - expected).norm() / expected.norm()
                 if not error < KERNEL_TOLERANCE:  # a NaN fails too
                     return f"it is {error:.1%} from its reference"
+        return why_heads_lose(config, runtime) if part == "heads" else ""
     except Exception as error:  # whatever a compiler or a driver may raise
         return repr(error)[:200]
-    return ""
 
 
 def choose_kernels(settings: Settings, runtime: Runtime) -> None:

@@ -15,7 +15,6 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import common  # noqa: F401  (puts the checkout on the path)
@@ -75,16 +74,6 @@ def live_weights(settings: tg.Settings) -> dict[str, Tensor]:
     return {name: weight + spread * torch.randn(weight.shape, generator=generator) for name, weight in weights.items()}
 
 
-def milliseconds(kernel: Any, arguments: list[Any], runtime: tg.Runtime) -> float:
-    """The least time of a forward and backward pass, which other work on the GPU can only raise."""
-    times = []
-    for _ in range(12):
-        clock = tg.Clock(runtime).start()
-        tg.outputs_and_gradients(kernel, arguments, runtime.train_dtype)
-        times.append(1000 * clock.stop())
-    return min(times)
-
-
 def check_kernels(bench: Bench) -> Distances:
     """Each kernel at the size of a micro-batch: its distance from its reference, and its time beside that one's."""
     settings = bench.settings
@@ -104,8 +93,8 @@ def check_kernels(bench: Bench) -> Distances:
             reference = functools.partial(reference, attention=runtime.kernels.attention)
         if runtime.on_gpu and part != "attention":
             reference = torch.compile(reference)
-        found[f"{name}_ms"] = milliseconds(kernel, arguments, runtime), math.inf
-        found[f"{part}_reference_ms"] = milliseconds(reference, arguments, runtime), math.inf
+        found[f"{name}_ms"] = tg.kernel_milliseconds(kernel, arguments, runtime), math.inf
+        found[f"{part}_reference_ms"] = tg.kernel_milliseconds(reference, arguments, runtime), math.inf
     return found
 
 

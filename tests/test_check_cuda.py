@@ -57,7 +57,20 @@ def test_a_sound_step_passes_and_ends_with_its_figures(tmp_path):
     assert figures["kernels"] == sum(graph["kernels"] for graph in passes)
     assert figures["pointwise_mib"] == pytest.approx(sum(graph["pointwise_mib"] for graph in passes), abs=1)
     assert all(graph["launches"] > graph["kernels"] > 0 and graph["pointwise_mib"] > 0 for graph in passes)
-    assert figures["own_kernels"] == ["loss_kernel", "up_kernel", "up_kernel"]
+    assert figures["own_kernels"] == [f"{name}_kernel" for name in "heads key_grad keys loss query_grad up up".split()]
+    estimate = figures["estimated_ms"]["unlooped"]
+    assert estimate.pop("total") == pytest.approx(sum(estimate.values()), abs=0.3)
+    assert "estimate, not a measurement: step unlooped" in done.stdout
+
+
+def test_a_change_that_gives_traffic_back_fails(tmp_path):
+    two_layers = dict.fromkeys(SMALL, "") | {"NUM_LAYERS": "2", "NUM_LOOPS": "0", "PARALLEL_START_LAYER": "0"}
+    plant = """
+sound_mlp = fused_mlp
+def fused_mlp(x, *others):
+    return sound_mlp(x, *others) + 0.1 * sound_mlp(x / 2, *others)
+"""
+    assert_fails(check(tmp_path, "train", plant, **two_layers, MLP_MULT="4"), ("over budget: pointwise_mib", "3%"))
 
 
 def test_a_graph_break_fails(tmp_path):

@@ -69,6 +69,7 @@ def test_the_stock_script_refuses_a_forks_model_and_names_the_setting(forked_run
     ("function", "changed", "part"),
     [
         ("activation", lambda x, config: tg.F.leaky_relu(x, 0.499).square(), "mlp"),
+        ("reference_heads", lambda *arguments, sound=tg.reference_heads: 1.001 * sound(*arguments), "heads"),
         ("softcap", lambda raw, cap: raw.clamp(-cap, cap), "loss"),
     ],
 )
@@ -79,7 +80,9 @@ def test_a_kernel_steps_aside_for_a_change_that_rounding_would_hide(monkeypatch,
     runtime = cpu_runtime(settings_for())
     runtime.has_tma = True
     tg.choose_kernels(settings_for(), runtime)
-    assert runtime.kernel_names == {"attention": "sdpa", "mlp": "triton", "loss": "triton"} | {part: "plain"}
+    assert runtime.kernel_names == {"attention": "sdpa"} | dict.fromkeys(("heads", "mlp", "loss"), "triton") | {
+        part: "plain"
+    }
     assert f"kernel_refused:{part}:triton (the model's {function} is not" in capsys.readouterr().out
 
 

@@ -54,8 +54,9 @@ def h100(monkeypatch, settings, memory=80e9):
     return runtime
 
 
-def test_a_full_size_step_traces_whole_and_never_recompiles_or_waits(monkeypatch, graphs):
-    settings = settings_for(PRESET="record", TRAIN_BATCH_TOKENS=98304, MICRO_BATCHES=1, TRAIN_SEQ_SCHEDULE="1024@0.1")
+@pytest.mark.parametrize("kernel", ["auto", "flash"])
+def test_a_full_size_step_traces_whole_and_never_recompiles_or_waits(monkeypatch, graphs, kernel):
+    settings = settings_for(PRESET="record", TRAIN_BATCH_TOKENS=98304, MICRO_BATCHES=1, ATTENTION_KERNEL=kernel)
     monkeypatch.setattr(tg.GPT, "randomize", lambda model, seed: model)
     trainer = tg.Trainer(settings, h100(monkeypatch, settings))
     assert trainer.compiled and trainer.runtime.flash and trainer.model.dtype == torch.bfloat16
@@ -68,7 +69,10 @@ def test_a_full_size_step_traces_whole_and_never_recompiles_or_waits(monkeypatch
         return len(batch[0])
 
     step(2048, False, 0.0), step(2048, True, 0.0)
-    for operator in ("aten._flash_attention_forward.default", "aten._flash_attention_backward.default"):
+    operators = ("aten._flash_attention_forward.default", "aten._flash_attention_backward.default")
+    if kernel == "auto" and trainer.runtime.has_tma:
+        operators = ("golf.heads.default", "golf.heads_grad.default")
+    for operator in operators:
         assert [graph[operator] for graph in graphs if graph[operator]] == [11, 17]
     if trainer.runtime.has_tma:
         assert [graph["golf.up.default"] for graph in graphs if graph["golf.up.default"]] == [11, 11, 17, 17]

@@ -27,7 +27,7 @@ def test_the_gpu_check_rehearses_on_a_cpu():
     assert done.returncode == 0, done.stdout + done.stderr
     names = ("attention_sdpa", "gradients_looped_1", "optimizer", "ttt_gain")
     assert all(figures[f"check_{name}"] > 0 for name in names)
-    assert {"step_ms_before_looping", "step_ms_after_looping", "peak_gib", "ttt_tokens_per_second"} < set(figures)
+    assert {"step_ms_unlooped", "step_ms_looped", "peak_gib", "ttt_tokens_per_second"} < set(figures)
     assert figures["backend"] == "gloo"
 
 

@@ -1,9 +1,10 @@
 """The other entries' commands run as pasted, with their preset in front."""
 
+import json
 import re
 
 import pytest
-from support import run_here, settings_for
+from support import ROOT, run_here, settings_for
 
 PR1854 = """
 CASEOPS_ENABLED=1 PHASED_TTT_PREFIX_DOCS=2000 PHASED_TTT_NUM_PHASES=3 MATRIX_CLIP_SIGMAS=12.85 ATTN_CLIP_SIGMAS=13.0
@@ -38,3 +39,27 @@ def test_pr909_slides_its_window_on_the_contests_1024_shards(outside, tmp_path):
     run = run_here(tmp_path, PRESET="pr909,smoke", ITERATIONS=2, **files, **pasted(PR909))
     assert run.result["scorer"] == "cache" and "no_effect:NGRAM_BUCKETS" in run.log
     assert run.result["scorers"]["control"]["bpb"] != run.result["quantized_bpb"]
+
+
+PR2135 = """
+MATRIX_LR=0.028 QK_GAIN_INIT=5 ASYM_LOGIT_RESCALE=1 GPTQ_CALIBRATION_BATCHES=32 LQER_ASYM_GROUP=32 TTT_LORA_LR=8e-5
+TTT_K_LORA=0 TTT_WEIGHT_DECAY=2 TTT_BATCH_SIZE=64 TTT_WARM_START_A=1 PHASED_TTT_PREFIX_DOCS=2500 PHASED_TTT_NUM_PHASES=1
+WITHIN_TAU=99 WORD_TAU=99 NGRAM_HINT_PRECOMPUTE_OUTSIDE=0 TTT_LORA_EMA_DECAY=0 TTT_UPDATE_EVERY=1 COMPRESSOR=pergroup
+SMEAR_GATE_BOS_FIX=0 DATA_DIR=. CASEOPS_ENABLED=1 AWQ_LITE_ENABLED=1"""
+
+
+def test_pr2135s_command_changes_nothing_that_acts_and_runs(data, tmp_path):
+    preset, command = settings_for(PRESET="pr2135").stored(), settings_for(PRESET="pr2135", **pasted(PR2135)).stored()
+    assert {name for name in preset if preset[name] != command[name]} == {"WITHIN_TAU", "WORD_TAU"}
+    variables = pasted(PR2135) | {"GPTQ_CALIBRATION_BATCHES": 1, "PHASED_TTT_PREFIX_DOCS": 2}
+    run = run_here(tmp_path, PRESET="pr2135,smoke", DATA_PATH=data, ITERATIONS=2, **variables)
+    assert run.result["scorer"] == "tilt" and run.result["model_tokens"] == run.result["scored_tokens"]
+    assert all(f"no_effect:{name}" in run.log for name in ("SMEAR_GATE_BOS_FIX", "WITHIN_TAU", "DATA_DIR"))
+
+
+@pytest.mark.parametrize("preset", ["pr2050", "pr1854", "pr909"])
+def test_the_entries_presets_mean_what_they_did_in_release_0_2(preset):
+    then = json.loads((ROOT / "tests" / "format2" / "presets.json").read_text())[preset]
+    now = settings_for(PRESET=preset).stored()
+    assert {name: now[name] for name in then} == then | {"TRAIN_SEQ_SCHEDULE": "0"}
+    assert not any(now[name] for name in now.keys() - then.keys())  # every later setting is off

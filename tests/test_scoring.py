@@ -107,6 +107,29 @@ def test_ttt_learns_from_the_second_chunk_on_and_within_a_document():
     assert not np.allclose(score(TOKENS, SEED=7)["control"], adapted, atol=1e-3)
 
 
+def test_chunks_start_small_by_default_and_reach_their_size():
+    def sizes(**variables):
+        chunks = evaluator(TTT_CHUNK_SIZE=48, TTT_EVAL_SEQ_LEN=200, **variables).chunks()
+        return [chunk.end - chunk.begin for chunk in itertools.islice(chunks, 12)]
+
+    assert sizes() == [16] * 6 + [24, 24, 32, 40, 48, 48]
+    assert sizes(TTT_FIRST_CHUNK=0) == sizes(TTT_FIRST_CHUNK=99) == [48] * 12
+
+
+def test_only_a_phase_learns_the_two_softcaps_and_each_bends_its_own_side(monkeypatch):
+    monkeypatch.setattr(tg, "PHASE_LR", 0.5)
+    phased = {"PHASED_TTT_PREFIX_DOCS": 3, "LOGIT_SOFTCAP": 1}
+    learnt, fixed = evaluator(**phased), evaluator(**phased, ASYM_LOGIT_RESCALE=0)
+    with_two, with_one = (scorer.evaluate(split_of(TOKENS))["control"] for scorer in (learnt, fixed))
+    assert with_two[:12].tolist() == with_one[:12].tolist() and (with_two[12:] != with_one[12:]).all()
+    above, below = learnt.model.softcaps.tolist()
+    assert fixed.model.softcaps is None and len({above, below, 1.0}) == 3
+    state = torch.randn(1, 5, learnt.model.config.model_dim)
+    raw = state @ learnt.model.embedding.T
+    expected = torch.where(raw > 0, above * (raw / above).tanh(), below * (raw / below).tanh())
+    torch.testing.assert_close(learnt.model.logits(state), expected)
+
+
 def test_chunks_grow_with_the_position_and_the_work_is_counted():
     scorer = evaluator(TTT_CHUNK_SIZE=16, TTT_CHUNK_GROWTH=0.5, TTT_MAX_CHUNK=64, TTT_EVAL_SEQ_LEN=200)
     chunks = list(itertools.islice(scorer.chunks(), 9))
@@ -135,7 +158,7 @@ def test_a_cache_follows_the_window_as_it_slides():
 def test_a_phase_is_an_epoch_of_sgd_on_the_documents_scored_so_far(monkeypatch):
     monkeypatch.setattr(tg, "PHASE_STEP_TOKENS", 6)
     monkeypatch.setattr(tg, "PHASE_LR", 0.1)
-    phased = score(TOKENS, PHASED_TTT_PREFIX_DOCS=3, PHASED_TTT_NUM_PHASES=1)["control"]
+    phased = score(TOKENS, PHASED_TTT_PREFIX_DOCS=3, TTT_WARM_START_A=0, ASYM_LOGIT_RESCALE=0)["control"]
     assert phased[:12] == pytest.approx(score(TOKENS)["control"][:12], abs=1e-4)
 
     by_hand = evaluator()
@@ -149,7 +172,7 @@ def test_a_phase_is_an_epoch_of_sgd_on_the_documents_scored_so_far(monkeypatch):
         momenta = [0.9 * momentum + clip * grad for momentum, grad in zip(momenta, grads, strict=True)]
         for weight, momentum in zip(weights, momenta, strict=True):
             weight.data -= rate * momentum
-    model.requires_grad_(False)
+    by_hand.adapters.follow(model.requires_grad_(False))
     assert phased[12:] == pytest.approx(by_hand.evaluate(split_of(TOKENS))["control"][12:], abs=1e-3)
     assert phased[12:] != pytest.approx(score(TOKENS)["control"][12:], abs=0.05)
 
@@ -163,7 +186,7 @@ def test_a_warm_start_is_the_a_that_the_phases_last_document_ended_with(monkeypa
     ended_with = cold.adapters.weights[0, : cold.adapters.a_numel]
     torch.testing.assert_close(warm.adapters.initial_a(4), ended_with, atol=1e-4, rtol=0)
     assert not torch.allclose(ended_with, cold.adapters.initial_a(3), atol=1e-3)
-    assert nats[36:] != pytest.approx(score(TOKENS, PHASED_TTT_PREFIX_DOCS=4, PHASED_TTT_NUM_PHASES=1)["control"][36:])
+    assert nats[36:] != pytest.approx(score(TOKENS, PHASED_TTT_PREFIX_DOCS=4, TTT_WARM_START_A=0)["control"][36:])
 
 
 @pytest.mark.parametrize("mode", ["ttt", "phased"])
