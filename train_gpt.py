@@ -4395,8 +4395,8 @@ def plan_rows(settings: Settings, runtime: Runtime, compiled: bool) -> RowShape:
     if tokens > fitting:
         rows = math.ceil(tokens / max(fitting - longest, longest))
         tokens = min(tokens, math.ceil(tokens / rows) + longest)  # a row may end up to one segment early
-    # An empty segment still costs a flash kernel time, and one too many opens another row. At full size this is 176,
-    # where a row of FineWeb has 119 +- 13.
+    # An empty segment still costs a flash kernel time, and one too many opens another row. At full size this is 224,
+    # where a row of FineWeb has 170 +- 9 at the shortest cut.
     segments = tokens // min(seq_lens) + tokens // 1024 + 32 if runtime.flash else tokens + 1
     return RowShape(tokens, longest, segments, padded=compiled)
 

@@ -20,15 +20,15 @@ SCORER_METHODS = {
 }
 CREDITS = """The model, its training, per-document TTT and the tilt are those of pull request 2050 of
 `openai/parameter-golf` and of the entries that it builds on. Phased TTT and PPM come from 1854 and 1916, the n-gram
-cache from 909, the growing context from 2014, and the smear and the skips from modded-nanogpt. Muon is by Jordan and
-others, GPTQ by Frantar and others, its two-sided form by Tseng and others, trellis-coded quantisation by Marcellin and
-Fischer, LoRA by Hu and others, Hedge by Freund and Schapire, and context mixing by Mahoney. The readable script names
-each paper beside its method."""
+cache from 909, the growing context from 2014, the fusion of space and case marker from 2109, the asymmetric softcap
+from 2130, and the smear and the skips from modded-nanogpt. Muon is by Jordan and others, GPTQ by Frantar and others,
+its two-sided form by Tseng and others, trellis-coded quantisation by Marcellin and Fischer, LoRA by Hu and others,
+Hedge by Freund and Schapire, and context mixing by Mahoney. The readable script names each paper beside its method."""
 
 
 def techniques(run: Run) -> list[str]:
     """From the run's own settings."""
-    settings = tg.Settings().variables() | run.settings
+    settings = tg.Settings().variables() | tg.BEFORE_DECLARED | run.settings
     looped = " and layers {LOOP_START} to {LOOP_END} looped" if settings["NUM_LOOPS"] else ""
     quantizers = {
         "trellis": "trellis-coded GPTQ with error feedback on both sides",
@@ -57,6 +57,11 @@ def legality(run: Run) -> list[str]:
         "**No validation text in the artifact.** Training and calibration read only training shards, on the training "
         "clock. Scoring gets the artifact's bytes and nothing else.",
     ]
+    if settings.get("FUSED_IDS"):
+        points.append(
+            "**The data set's own tokens.** The model reads a lone space and the case marker after it as one token. "
+            "That is undone exactly, and `golf prove` decodes to the shards' tokens. Tokens and bytes are the shards'."
+        )
     if settings.get("TTT_ENABLED"):
         phases = " Between phases, all weights learn from documents that are wholly scored." * bool(
             settings.get("PHASED_TTT_PREFIX_DOCS")
