@@ -12,12 +12,13 @@ TORCH = "2.9.1"  # another release fuses differently
 class Budget(NamedTuple):
     variables: dict[str, Any]  # it applies when exactly these are set
     pointwise_mib: int
+    saved_mib: int
     ttt_launches: int  # of a visit
 
 
 BUDGETS = (
-    Budget({}, 60000, 34),
-    Budget({"NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 0, "MLP_MULT": 4}, 7037, 34),
+    Budget({}, 60000, 99999, 34),
+    Budget({"NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 0, "MLP_MULT": 4}, 7037, 99999, 34),
 )
 
 
@@ -27,7 +28,7 @@ def overruns(variables: Mapping[str, Any], result: Mapping[str, Any]) -> list[st
     for budget in BUDGETS:
         if budget.variables != variables or not torch.__version__.startswith(TORCH):
             continue
-        figures = {"pointwise_mib": (result["pointwise_mib"] or 0, budget.pointwise_mib)}
+        figures = {name: (result[name] or 0, getattr(budget, name)) for name in ("pointwise_mib", "saved_mib")}
         for name, visit in result["ttt_visit"].items():
             figures[f"{name}: launches"] = (visit["launches"] if visit else 0, budget.ttt_launches)
         faults += [

@@ -44,6 +44,7 @@ class Code:
     source: str  # the module that a GPU would run
     generated: list[Launch]
     external_calls: int  # products, attention and our own operators
+    input_bytes: int  # of a backward graph, these are what the forward pass saved
     faults: list[str]
     # Of our own operators: the launches beyond one a call, and their traffic beyond a product's or attention's.
     further_launches: int = 0
@@ -107,13 +108,19 @@ def launches(step: Any) -> bool:
     return not isinstance(step.node, ir.NopKernel | ir.MultiOutput)
 
 
+def hinted(size: Any) -> int:
+    """A size that may be symbolic, as it was when the graph was traced."""
+    expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.sympify(size)
+    return int(V.graph.sizevars.shape_env.size_hint(expression))
+
+
 def describe_launch(step: Any) -> Launch:
     def large(accesses: Any) -> list[str]:
         found = []
         for name in sorted({access.name for access in accesses} - V.graph.removed_buffers):
             buffer: Any = V.graph.try_get_buffer(name)
             shape = (
-                [int(V.graph.sizevars.shape_env.size_hint(sympy.sympify(size))) for size in buffer.get_size()]
+                list(map(hinted, buffer.get_size()))
                 if buffer
                 else []
             )
@@ -150,6 +157,7 @@ def generate(graph: fx.GraphModule, inputs: Sequence[Any], is_backward: bool, is
                 source=module.value,
                 generated=list(map(describe_launch, generated)),
                 external_calls=len(steps) - len(generated),
+                input_bytes=sum(hinted(x.numel()) * x.element_size() for x in inputs if isinstance(x, Tensor)),
                 faults=cpu_kernels(steps),
             )
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import train_gpt as tg
 
-PRODUCT_FLOPS = 620e12  # a second, over the step's own shapes. One large square product reaches 798e12
-ATTENTION_FLOPS = 270e12  # of the 3.5 forward passes that attention needs at least
+PRODUCT_FLOPS = 650e12  # a second: four fifths of the 798e12 that an H100 reaches on one large square product
+ATTENTION_FLOPS = 270e12  # assumed, for 3.5 times the forward pass's work. It is about FlashAttention-3's
 MEMORY_BYTES = 3e12  # a second
 LAUNCH_SECONDS = 2e-6  # between two kernels on the card; the host runs ahead
 # The mean number of keys that a query of FineWeb sees, by where documents are cut.

@@ -34,13 +34,15 @@ def figures(*graphs: Code) -> dict[str, int]:
 
 def both_passes(graphs: Mapping[str, Code], name: str) -> dict[str, int] | None:
     passes = [f"{name} forward", f"{name} backward"]
-    return figures(*(graphs[each] for each in passes)) if graphs.keys() >= set(passes) else None
+    if not graphs.keys() >= set(passes):
+        return None
+    return figures(*(graphs[each] for each in passes)) | {"saved_mib": round(graphs[passes[1]].input_bytes / 2**20)}
 
 
 def summary(findings: Findings, final_step: str) -> dict[str, Any]:
     """The headline is one training row in the final layer order. It is null if the check did not get that far."""
     graphs = findings.graphs
-    headline = both_passes(graphs, final_step) or dict.fromkeys(figures())
+    headline = both_passes(graphs, final_step) or dict.fromkeys([*figures(), "saved_mib"])
     layers = [name.removesuffix(" forward") for name in graphs if name.endswith("layer forward")]
     return {
         **headline,
