@@ -19,6 +19,7 @@ def short_batches(monkeypatch):
     """So that a few hundred tokens meet many steps, and batches of the first size, growing, and of the last."""
     for name, value in {"FIRST_BATCH": 8, "GROWTH": 8, "LAST_BATCH": 24}.items():
         monkeypatch.setattr(tg.MixerNetwork, name, value)
+    monkeypatch.setattr(tg.WhitenedLinear, "SAMPLE_ROWS", 20)  # more than the first batches have, fewer than the last
 
 
 def make_scorers(capacity, scope="stream"):
@@ -123,6 +124,28 @@ def test_document_scope_carries_nothing_from_one_document_to_the_next():
     for begin, end in itertools.pairwise(starts):
         alone = gains(tokens[begin : end + 1], log_p[begin:end], "document")
         np.testing.assert_allclose(alone, together[begin:end], atol=1e-5)
+
+
+def test_a_candidates_history_holds_earlier_targets_of_its_document_alone():
+    histories = tg.Mixer(tg.ScorerSetup(tg.ScoreSettings(), [], 4, CPU)).histories
+    candidates = np.tile(np.int32([5, 6]), (4, 1))
+    probs = np.tile(np.float32([0.5, 0.1]), (4, 1))
+    targets = np.int32([5, 9, tg.BOS, 6])
+    features = tg.walk_histories(histories, candidates, probs, targets, np.int32([0, 1, 2, 0]), 0, True)
+    assert not features[[0, 3]].any()
+    # Both were offered twice. Token 5 came once, as expected, two positions ago; token 6 never came.
+    expected = [[0, 0.3 * math.log(1.5), 1, math.sqrt(2)], [2 * -0.2 / 2.18, 0.3 * math.log(1.18), 0, 0]]
+    np.testing.assert_allclose(features[2], expected, atol=1e-6)
+
+
+def test_whitening_enlarges_the_gradient_along_the_difference_of_two_twin_features():
+    layer = tg.WhitenedLinear(2, 2, CPU)
+    layer.centre(torch.tensor([[3.0, 3.0], [-3.0, -3.0]]))
+    layer.weight.grad = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
+    layer.end_batch(rate=1)
+    eigenvalues = torch.tensor([[2.0], [0.0]])  # of the correlation matrix, along those two rows
+    expected = torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / (eigenvalues + layer.DAMPING)
+    torch.testing.assert_close(layer.weight.grad, expected)
 
 
 def test_torchs_random_state_does_not_matter():
