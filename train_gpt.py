@@ -3207,29 +3207,27 @@ class Tilt(Scorer):
 # Context mixing, as in Mahoney's PAQ compressors: many count tables, and a small network that learns while scoring
 # how far to trust each. It starts from nothing, and has no weights in the artifact.
 #
-# The model's K = 8 likeliest tokens are the candidates, and all other tokens are the rest. q is a mixture of
+# The model's K = 12 likeliest tokens are the candidates, and all other tokens are the rest. q is a mixture of
 # K + 1 + C components. Each is a distribution, and their weights w are a softmax, so q sums to 1:
 #     component                     its distribution                      its logit, before the network's shift
 #     candidate k                   that one token                        ln p(candidate k)
-#     the model, on the rest        p(a) / p(rest)                        ln p(rest)
-#     context c, on the rest        count[c](a) / count[c](rest)          ln(count[c](rest) / (total[c] + 1/2)) - 5
-# So q(a) = w[k] for candidate k, and any other token gets
-#     q(a) = w[rest] p(a) / p(rest) + sum over c of w[c] count[c](a) / count[c](rest).
+#     the model, on the rest        p(a) / p(rest)                        ln p(rest), which is never shifted
+#     context c, on the rest        kept[c](a) / kept[c](rest)            ln(count[c](rest) / (total[c] + 1/2)) - 6
+# Here kept = max(count - 0.7, 0), which is absolute discounting (Ney, Essen and Kneser, 1994), and kept[c](rest) is its
+# sum over the rest. So q(a) = w[k] for candidate k, and any other token gets
+#     q(a) = w[rest] p(a) / p(rest) + sum over c of w[c] kept[c](a) / kept[c](rest).
 # Counts thus act in two ways: as inputs from which the network reweighs the candidates, and directly, to raise a token
 # that the model did not expect. A context whose rest has no counts has the logit -inf, and drops out.
 #
 # A position's own target never reaches the network or the counts that it is scored with; earlier targets do. Spans of
-# positions are worked on together, so that delay is kept by two loops, which read at each position before they write:
-# walk_counts and trailing_means. The network takes an Adam step after each batch of positions has been scored.
+# positions are worked on together, so that delay is kept by three loops, which read at each position before they write:
+# walk_counts, walk_histories and trailing_means. The network takes an Adam step after each batch has been scored.
 # Last, Hedge mixes p, q and a blend of the two, so a bad network loses at most ln 3 nats to p over the whole stream.
 
 
 class MixerContext(NamedTuple):
-    # "tokens": the context is the last `length` tokens.
-    # "guess": it is the model's likeliest next token.
-    # "surprises": it is empty, and only targets that cost over SURPRISE_NATS are counted: a document's rare words.
-    kind: str
-    length: int  # 0 is the empty context, which counts single tokens
+    length: int  # it is the last so many tokens; 0 is the empty context, which counts single tokens
+    least_nats: float = 0  # it counts only targets that cost the model more, such as a document's rare words
     table: CountTable | None = None  # of the whole stream. None: only the open document counts
 
 
@@ -3252,10 +3250,15 @@ class MixerInputs(NamedTuple):
     candidate_counts: Tensor  # [n, K, C]
     # From earlier targets:
     recent: Tensor  # [n, rates, 2 + C]: see Mixer.recent_outcomes
+    histories: Tensor  # [n, K, 4]: see walk_histories
 
     def rest_counts(self) -> Tensor:
         """[n, C]: how often a token of the rest has followed each context."""
         return self.total - self.candidate_counts.sum(1, dtype=torch.int32)
+
+    def rest_distinct(self) -> Tensor:
+        """[n, C]: how many different tokens of the rest have."""
+        return self.distinct - self.candidate_counts.sign().sum(1, dtype=torch.int32)
 
     def count_excess(self) -> Tensor:
         """[n, K, C]: the log ratio of each candidate's count to the count that the model would expect."""
@@ -3285,19 +3288,64 @@ class MixerInputs(NamedTuple):
         return torch.cat(features, 1)
 
     def candidate_features(self) -> Tensor:
-        """[n, K, 2 C + 2]"""
+        """[n, K, 3 C + 6]"""
         log_p = self.candidate_log_p[..., None].clamp_min(-20)
-        return torch.cat([0.4 * self.candidate_counts.log1p(), self.count_excess(), log_p / 2, 2 * log_p.exp()], 2)
+        p = log_p.exp()
+        share_over_p = self.candidate_counts / (p * (self.total[:, None] + 0.5))
+        has_followed = self.candidate_counts.sign().float()
+        return torch.cat([self.count_excess(), share_over_p.log1p(), has_followed, log_p / 2, 2 * p, self.histories], 2)
+
+
+class WhitenedLinear(nn.Linear):
+    """A first layer that learns as if its features were centred and uncorrelated, as K-FAC's input factor has it.
+
+    Counts of related contexts move together, and plain Adam is slow to find the differences between them.
+    """
+
+    DAMPING = 0.5  # in units of the mean variance
+    SAMPLE_ROWS = 4096  # a batch's first so many rows are enough for the covariance
+
+    def __init__(self, features: int, width: int, device: torch.device) -> None:
+        super().__init__(features, width)
+        self.mean = torch.zeros(features, device=device)  # moving averages over the batches that have ended
+        self.covariance = torch.zeros(features, features, device=device)
+        self.sum = torch.zeros_like(self.mean)  # of the open batch, and unused until it ends
+        self.sum_of_products = torch.zeros_like(self.covariance)
+        self.rows = 0
+
+    def centre(self, features: Tensor) -> Tensor:
+        """The layer's input."""
+        centred = features - self.mean
+        if torch.is_grad_enabled():  # these positions will be learnt from
+            rows = centred.flatten(0, -2)
+            self.sum += rows.sum(0)
+            sample = rows[: max(0, self.SAMPLE_ROWS - self.rows)]
+            self.sum_of_products += sample.T @ sample
+            self.rows += len(rows)
+        return centred
+
+    def end_batch(self, rate: float) -> None:
+        """Move the averages at this rate, and turn the gradient G into G (covariance + damping I)^-1."""
+        self.mean += rate * self.sum / self.rows
+        self.covariance.lerp_(self.sum_of_products / min(self.rows, self.SAMPLE_ROWS), rate)
+        self.sum.zero_()
+        self.sum_of_products.zero_()
+        self.rows = 0
+        damped = self.covariance / self.covariance.diagonal().mean()
+        damped.diagonal().add_(self.DAMPING)
+        gradient = self.weight.grad
+        assert gradient is not None
+        gradient.copy_(torch.linalg.solve_ex(damped, gradient.T).result.T)  # solve would wait for the device
 
 
 class MixerNetwork(nn.Module):
     """Gives a shift for the logit of each component. Where its batches end depends on the position alone."""
 
-    POSITION_WIDTH = 64
-    CANDIDATE_WIDTH = 32
+    POSITION_WIDTH = 48
+    CANDIDATE_WIDTH = 24
     TOKEN_ROWS = 8192  # of the embeddings; a larger vocabulary shares them
-    LR = 0.012
-    BETAS = (0.5, 0.999)
+    LR = 0.017
+    BETAS = (0.0, 0.999)  # no momentum: the latest batch is the most like the next
     # A batch is 1 / GROWTH of the positions before it, within these bounds.
     FIRST_BATCH = 256
     LAST_BATCH = 32768
@@ -3306,28 +3354,21 @@ class MixerNetwork(nn.Module):
     def __init__(self, contexts: int, recent_features: int, device: torch.device) -> None:
         super().__init__()
         position_features = 8 * contexts + 4 + recent_features
-        candidate_features = 2 * contexts + 2
-        self.position_in = nn.Linear(position_features, self.POSITION_WIDTH)
-        self.candidate_in = nn.Linear(candidate_features, self.CANDIDATE_WIDTH)
+        candidate_features = 3 * contexts + 6
+        self.position_in = WhitenedLinear(position_features, self.POSITION_WIDTH, device)
+        self.candidate_in = WhitenedLinear(candidate_features, self.CANDIDATE_WIDTH, device)
         self.position_to_candidate = nn.Linear(self.POSITION_WIDTH, self.CANDIDATE_WIDTH)
-        self.pool = nn.Linear(self.POSITION_WIDTH + self.CANDIDATE_WIDTH, self.POSITION_WIDTH)
+        self.feature_weights = nn.Linear(self.POSITION_WIDTH, candidate_features)
         self.candidate_out = nn.Linear(self.CANDIDATE_WIDTH, 1)
-        self.position_out = nn.Linear(self.POSITION_WIDTH, 1 + contexts)
+        self.context_out = nn.Linear(self.POSITION_WIDTH, contexts)
         self.last_token_embedding = nn.Embedding(self.TOKEN_ROWS, self.POSITION_WIDTH)
-        self.guess_embedding = nn.Embedding(self.TOKEN_ROWS, self.POSITION_WIDTH)
         self.candidate_embedding = nn.Embedding(self.TOKEN_ROWS, self.CANDIDATE_WIDTH)
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
         generator = torch.Generator().manual_seed(0)
-        for hidden_layer in (self.position_in, self.candidate_in, self.position_to_candidate, self.pool):
-            nn.init.normal_(hidden_layer.weight, std=hidden_layer.in_features**-0.5, generator=generator)
+        for hidden_layer in (self.position_in, self.candidate_in, self.position_to_candidate):
+            nn.init.normal_(hidden_layer.weight, std=0.6 * hidden_layer.in_features**-0.5, generator=generator)
         self.optimizer = torch.optim.Adam(self.to(device).parameters(), betas=self.BETAS, fused=True)
-
-        # Features are centred on their means over earlier batches. The open batch's sums wait until it ends.
-        self.position_mean = torch.zeros(position_features, device=device)
-        self.position_sum = torch.zeros(position_features, device=device)
-        self.candidate_mean = torch.zeros(candidate_features, device=device)
-        self.candidate_sum = torch.zeros(candidate_features, device=device)
         self.steps = 0
         self.positions_seen = 0
         self.batch_size = self.FIRST_BATCH
@@ -3335,26 +3376,21 @@ class MixerNetwork(nn.Module):
 
     def forward(self, inputs: MixerInputs) -> Tensor:
         """[n, K + 1 + C]. Positions do not see each other."""
-        position_features = inputs.position_features()
-        candidate_features = inputs.candidate_features()
-        if torch.is_grad_enabled():  # these positions will be learnt from; only later batches use the sums
-            self.position_sum += position_features.sum(0)
-            self.candidate_sum += candidate_features.sum(0).mean(0)
-        candidates = inputs.candidates % self.TOKEN_ROWS
-
-        # A state for the position, then one for each candidate, and then the position's again in their light.
-        position = F.silu(
-            self.position_in(position_features - self.position_mean)
-            + self.last_token_embedding(inputs.last_token % self.TOKEN_ROWS)
-            + self.guess_embedding(candidates[:, 0])
-        )
+        position_features = self.position_in.centre(inputs.position_features())
+        candidate_features = self.candidate_in.centre(inputs.candidate_features())
+        last_token = inputs.last_token % self.TOKEN_ROWS
+        position = F.silu(self.position_in(position_features) + self.last_token_embedding(last_token))
         candidate = F.silu(
-            self.candidate_in(candidate_features - self.candidate_mean)
-            + self.candidate_embedding(candidates)
+            self.candidate_in(candidate_features)
+            + self.candidate_embedding(inputs.candidates % self.TOKEN_ROWS)
             + self.position_to_candidate(position)[:, None]
         )
-        position = position + F.silu(self.pool(torch.cat([position, candidate.mean(1)], 1)))
-        shifts = torch.cat([self.candidate_out(candidate)[..., 0], 2 * self.position_out(position)], 1)
+        # The position also weighs each candidate's features directly: it knows which contexts to trust just now.
+        # The factors set how fast each output learns.
+        weighed = candidate_features * self.feature_weights(position)[:, None]
+        candidate_shifts = self.candidate_out(candidate)[..., 0] + 0.06 * weighed.sum(2)
+        rest_shift = position.new_zeros(len(position), 1)
+        shifts = torch.cat([candidate_shifts, rest_shift, 2 * self.context_out(position)], 1)
         return shifts.nan_to_num().clamp(-30, 30)  # whatever the weights have become, q is a distribution
 
     def learn(self, gains: Tensor) -> None:
@@ -3364,13 +3400,12 @@ class MixerNetwork(nn.Module):
         self.left_in_batch -= len(gains)
         if self.left_in_batch:
             return
-        self.optimizer.param_groups[0]["lr"] = self.LR * (1 + self.steps / 20) ** -0.5
+        for layer in (self.position_in, self.candidate_in):
+            layer.end_batch(rate=max(0.02, 1 / (self.steps + 1)))
+        self.optimizer.param_groups[0]["lr"] = self.LR * (1 + self.steps / 10) ** -0.5
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.steps += 1
-        for mean, total in ((self.position_mean, self.position_sum), (self.candidate_mean, self.candidate_sum)):
-            mean.lerp_(total / self.batch_size, max(0.02, 1 / self.steps))
-            total.zero_()
         self.batch_size = min(max(self.FIRST_BATCH, self.positions_seen // self.GROWTH), self.LAST_BATCH)
         self.left_in_batch = self.batch_size
 
@@ -3387,26 +3422,85 @@ def trailing_means(values: np.ndarray, means: np.ndarray, rates: np.ndarray) -> 
     return before
 
 
+HISTORY_ENTRY = np.dtype(
+    [
+        ("document", "i4"),  # the first position of the document that the other fields are about
+        ("last_position", "i4"),  # where the token was last the target, or -1
+        ("surplus", "f4"),  # over the positions where it was a candidate: the sum of [it was the target] - p
+        ("variance", "f4"),  # and that of p (1 - p)
+    ]
+)
+
+
+@jit()
+def walk_histories(
+    histories: np.ndarray,
+    candidates: np.ndarray,
+    probs: np.ndarray,
+    targets: np.ndarray,
+    positions_in_document: np.ndarray,
+    begin: int,
+    advance: bool,
+) -> np.ndarray:
+    """[n, K, 4]: features of how each candidate has fared in the open document. `histories` has an entry a token.
+
+    surplus / variance is a Newton step for the token's logit: how far the model has underrated it here.
+    """
+
+    def entry_of(token: int, document: int) -> Any:
+        entry = histories[token]
+        if entry["document"] != document:
+            entry["document"] = document
+            entry["last_position"] = -1
+            entry["surplus"] = entry["variance"] = 0
+        return entry
+
+    features = np.empty((*candidates.shape, 4), np.float32)
+    for i in range(len(candidates)):
+        position = begin + i
+        document = position - positions_in_document[i]
+
+        # Read.
+        for k in range(candidates.shape[1]):
+            entry = entry_of(candidates[i, k], document)
+            recency = 0 if entry["last_position"] < 0 else 1 / (position - entry["last_position"])
+            features[i, k, 0] = 2 * entry["surplus"] / (entry["variance"] + 2)
+            features[i, k, 1] = 0.3 * math.log(1 + entry["variance"])
+            features[i, k, 2] = 2 * recency
+            features[i, k, 3] = 2 * math.sqrt(recency)
+        if not advance:
+            continue
+
+        # Write.
+        for k in range(candidates.shape[1]):
+            entry = histories[candidates[i, k]]
+            entry["surplus"] += (candidates[i, k] == targets[i]) - probs[i, k]
+            entry["variance"] += probs[i, k] * (1 - probs[i, k])
+        entry_of(targets[i], document)["last_position"] = position
+    return features
+
+
 class Mixer(Scorer):
-    CANDIDATES = 8
-    DOCUMENT_CONTEXTS = (("tokens", 0), ("tokens", 1), ("tokens", 2), ("tokens", 4), ("guess", 1), ("surprises", 0))
-    STREAM_CONTEXTS = (*(("tokens", length) for length in (0, 1, 2, 3, 5, 12)), ("guess", 1))
+    CANDIDATES = 12
+    DOCUMENT_CONTEXTS = (*map(MixerContext, (0, 1, 2)), MixerContext(0, least_nats=6), MixerContext(0, least_nats=10))
+    STREAM_LENGTHS = (0, 1, 2, 3, 5, 12)
     STATISTICS = ("total", "distinct", "top_count", "run", "age")  # of a context
-    SURPRISE_NATS = 8.0
-    CONTEXT_LOGIT = -5.0  # counts start with little weight
-    RECENT_RATES = np.array([1, 0.1, 0.01])
+    DISCOUNT = 0.7
+    CONTEXT_LOGIT = -6.0  # counts start with little weight
+    RECENT_RATES = np.array([1, 0.3, 0.05, 0.005])
     BLENDS = np.array([0, 0.3, 1])  # Hedge's experts are (1 - blend) p + blend q
     # NGRAM_SCOPE=document carries nothing between documents, so it has no network. These fixed numbers give its shifts.
-    FIXED_EXCESS_WEIGHTS = (0, 0.12, 0.28, 0.63, 0.05, -0.09)  # a candidate's shift is their product with count_excess
-    FIXED_CONTEXT_SHIFTS = (-2.1, 0.5, 1, 2.6, 0.1, -0.5)
+    FIXED_EXCESS_WEIGHTS = (0, 0.08, 0.15, 0.03, -0.02)  # a candidate's shift is their product with count_excess
+    FIXED_CONTEXT_SHIFTS = (-1.6, 0.1, 0.7, -0.8, -1.2)
 
     def __init__(self, setup: ScorerSetup) -> None:
         whole_stream = setup.score.ngram_scope == "stream"
-        self.contexts = [MixerContext(*context) for context in self.DOCUMENT_CONTEXTS]
+        self.contexts = list(self.DOCUMENT_CONTEXTS)
         if whole_stream:
-            self.contexts += [MixerContext(*context, CountTable(setup.capacity)) for context in self.STREAM_CONTEXTS]
-        self.guesses = np.zeros(setup.capacity, np.uint16)  # by position, the model's likeliest token
-        self.surprises = np.zeros(setup.capacity, np.int32)  # by position: a surprising target, or else -1
+            self.contexts += [MixerContext(length, table=CountTable(setup.capacity)) for length in self.STREAM_LENGTHS]
+        self.target_nats = np.zeros(setup.capacity, np.float32)  # by position, the model's loss
+        self.histories = np.zeros(1 << 16, HISTORY_ENTRY)
+        self.histories["document"] = -1
         self.recent = np.zeros((len(self.RECENT_RATES), 2 + len(self.contexts)))
         self.network = MixerNetwork(len(self.contexts), self.recent.size, setup.device) if whole_stream else None
         self.hedge = Hedge(len(self.BLENDS))
@@ -3470,7 +3564,9 @@ class Mixer(Scorer):
         candidate_weights, model_weight, context_weights = by_component
         is_candidate = targets[..., None] == inputs.candidates[:, None]  # [n, A, K]
         from_model = model_weight[..., 0] * (target_log_p.double() - inputs.rest_log_p).exp()
-        from_counts = (context_weights / inputs.rest_counts().clamp_min(1)[:, None] * target_counts).sum(2)
+        kept = (target_counts - self.DISCOUNT).clamp_min(0)
+        rest_kept = inputs.rest_counts() - self.DISCOUNT * inputs.rest_distinct()  # 0 only where the weight is 0
+        from_counts = (context_weights / rest_kept.clamp_min(0.1)[:, None] * kept).sum(2)
         as_candidate = (candidate_weights * is_candidate).sum(2)
         q = torch.where(is_candidate.any(2), as_candidate, from_model + from_counts)
         return q.log() - target_log_p
@@ -3483,15 +3579,18 @@ class Mixer(Scorer):
         here = slice(span.begin, len(span.tokens))
         candidate_ids, candidate_log_p, rest_log_p, entropy = observed.split([self.CANDIDATES] * 2 + [1, 1], 1)
         candidates = candidate_ids.int().cpu().numpy()
-        self.guesses[here] = candidates[:, 0]
-        true_targets = span.targets[:, 0].astype(np.int32)
-        self.surprises[here] = np.where(target_log_p[:, 0] < -self.SURPRISE_NATS, true_targets, -1)
+        self.target_nats[here] = -target_log_p[:, 0]
         asked = np.concatenate([span.targets, candidates], 1, dtype=np.int32)  # [n, A + K]
         answers = list(in_threads(lambda context: self.consult(context, span, asked), self.contexts, span.threads))
         # An answer's columns:  STATISTICS | counts of the A targets | counts of the K candidates
         counts_start = len(self.STATISTICS)
-        hits = [answer[:, counts_start] > 0 for answer in answers]  # had the target followed the context before?
+        # A context's hit is ln(1 + the target's share of its counts / p), and large where it knew more than the model.
+        target_p = np.exp(target_log_p[:, 0].clip(-20))
+        hits = [np.log1p(answer[:, counts_start] / (answer[:, 0] + 0.5) / target_p) for answer in answers]
         recent = self.recent_outcomes(target_log_p[:, 0], as_doubles(entropy)[:, 0], hits, span.advance)
+        positions = span.positions_in_document()
+        probs = candidate_log_p.float().exp().cpu().numpy()
+        histories = walk_histories(self.histories, candidates, probs, asked[:, 0], positions, span.begin, span.advance)
 
         def upload(array: np.ndarray) -> Tensor:
             return torch.from_numpy(array).to(observed.device)
@@ -3499,7 +3598,7 @@ class Mixer(Scorer):
         by_context = torch.stack([upload(answer) for answer in answers], 2)  # [n, statistics + A + K, C]
         inputs = MixerInputs(
             last_token=upload(span.tokens[here].astype(np.int32)),
-            position_in_document=upload(span.positions_in_document()),
+            position_in_document=upload(positions),
             candidates=upload(candidates),
             candidate_log_p=candidate_log_p.float(),
             rest_log_p=rest_log_p.float(),
@@ -3507,36 +3606,33 @@ class Mixer(Scorer):
             **{name: by_context[:, column] for column, name in enumerate(self.STATISTICS)},
             candidate_counts=by_context[:, -self.CANDIDATES :],
             recent=upload(recent),
+            histories=upload(histories),
         )
         return inputs, by_context[:, counts_start : -self.CANDIDATES]
 
     def recent_outcomes(
         self, target_log_p: np.ndarray, entropy: np.ndarray, hits: Sequence[np.ndarray], advance: bool
     ) -> np.ndarray:
-        """How things went at earlier positions, as moving averages at three rates that leave out the position itself.
+        """How things went at earlier positions, as moving averages at four rates that leave out the position itself.
 
-        The outcomes are the model's luck (ln p plus its entropy), its ln p, and which contexts had seen the target.
+        The outcomes are the model's luck (ln p plus its entropy), its ln p, and each context's hit.
         """
         outcomes = np.stack([(target_log_p + entropy) / 2, target_log_p / 3, *hits])
         return trailing_means(outcomes.T, self.recent if advance else self.recent.copy(), self.RECENT_RATES)
 
-    def context_keys(self, context: MixerContext, span: Span, start: int) -> np.ndarray:
-        """From position `start` of the stream to the span's end."""
-        source = self.guesses[: len(span.tokens)] if context.kind == "guess" else span.tokens
-        return ngram_keys(source, start, context.length) | np.uint64(1)  # the empty context needs a key too
-
     def tokens_to_count(self, context: MixerContext, span: Span, start: int) -> np.ndarray:
-        """For the same positions: each one's target, or -1 if this context does not count it."""
-        if context.kind == "surprises":
-            return self.surprises[start : len(span.tokens)]
-        return np.append(span.tokens[start + 1 :], span.targets[-1, 0])
+        """From position `start` to the span's end: each one's target, or -1 if this context does not count it."""
+        targets = np.append(span.tokens[start + 1 :], span.targets[-1, 0]).astype(np.int32)
+        if context.least_nats:
+            targets[self.target_nats[start : len(span.tokens)] <= context.least_nats] = -1
+        return targets
 
     def consult(self, context: MixerContext, span: Span, asked: np.ndarray) -> np.ndarray:
         """A row for each position: the context's STATISTICS before it, and how often each asked token had followed."""
         # A table of the document alone is made anew for each span, from the start of the open document.
         catch_up = 0 if context.table else int(span.positions_in_document()[0])
         start = span.begin - catch_up
-        keys = self.context_keys(context, span, start)
+        keys = ngram_keys(span.tokens, start, context.length) | np.uint64(1)  # the empty context needs a key too
         counted = self.tokens_to_count(context, span, start)
         if context.table:
             return table_answers(context.table, keys, span.tokens, counted, asked, span.advance)
