@@ -2183,8 +2183,7 @@ class Adapters:
     every A, then every B. A starts random and B zero.
     """
 
-    def __init__(self, model: GPT, visits: Sequence[int], settings: Settings, runtime: Runtime) -> None:
-        config = model.config
+    def __init__(self, config: ModelSettings, visits: Sequence[int], settings: Settings, runtime: Runtime) -> None:
         self.score = score = settings.score
         self.runtime = runtime
         self.seed = settings.run.seed
@@ -2212,7 +2211,6 @@ class Adapters:
         self.a_bound = config.model_dim**-0.5
         self.random_values = torch.zeros(0, device=runtime.device)
         self.warm_a: Tensor | None = None  # set by a phase, under TTT_WARM_START_A
-        self.follow(model)
 
     def initial_a(self, document: int) -> Tensor:
         """Document i reads one seeded sequence from offset i, whatever its batch, its rank or the device."""
@@ -2288,6 +2286,7 @@ class DocumentReader:
         self.adapters = evaluator.adapters
         if self.adapters:
             self.adapters.reset(documents)
+            self.adapters.follow(self.model)
         self.matrices = [cast(Layer, layer).matrices(self.model.dtype) for layer in self.model.layers]
         self.past: list[Any] = []  # under TTT_RECOMPUTE: by visit, the keys and values up to the chunk
         self.caches: list[KVCache] = []  # by visit, those of the last forward pass
@@ -2395,7 +2394,7 @@ class Evaluator:
         self.visits = model.config.visits(looped)
         self.window = score.ttt_eval_seq_len if score.ttt_enabled else score.eval_seq_len
         self.recompute = score.ttt_recompute if score.ttt_uses_kv_cache else self.window
-        self.adapters = Adapters(model, self.visits, settings, runtime) if score.ttt_enabled else None
+        self.adapters = Adapters(model.config, self.visits, settings, runtime) if score.ttt_enabled else None
         self.compiler = TTTCompiler(score.ttt_enabled and runtime.flash and runtime.compiles(repays_on_cpu=False))
         self.memory = min(gather(runtime.memory))  # all ranks must form the same batches
 
@@ -2409,8 +2408,9 @@ class Evaluator:
         score = self.score
         if not score.ttt_enabled:
             return score.eval_stride if position and score.eval_stride else self.window
-        if score.ttt_first_chunk and position < 4 * score.ttt_chunk_size:  # early updates are worth the most
-            return min(score.ttt_chunk_size, max(score.ttt_first_chunk, position // 32 * 8))
+        early = max(score.ttt_first_chunk, position // 32 * 8)  # a quarter of the position, in eights
+        if score.ttt_first_chunk and early < score.ttt_chunk_size:
+            return early
         grown = min(int(score.ttt_chunk_growth * position), score.ttt_max_chunk, self.window)
         return max(score.ttt_chunk_size, grown - grown % 8)
 
@@ -2464,8 +2464,7 @@ class Evaluator:
         """One epoch of SGD for all weights on the tokens scored so far. `last_a` is the last document's final A."""
         runtime = self.runtime
         model = self.model
-        assert self.adapters
-        if self.score.ttt_warm_start_a:
+        if self.adapters and self.score.ttt_warm_start_a:
             self.adapters.warm_a = last_a
         if self.score.asym_logit_rescale and model.softcaps is None:
             model.softcaps = nn.Parameter(torch.full((2,), model.config.logit_softcap, device=runtime.device))
@@ -2489,7 +2488,6 @@ class Evaluator:
             optimizer.param_groups[0]["lr"] = PHASE_LR * (1 + math.cos(math.pi * step / len(starts))) / 2
             optimizer.step()
         model.requires_grad_(False).zero_grad()
-        self.adapters.follow(model)
 
     def score_jobs(
         self, split: Split, observations: Observations, schedule: Schedule, queue: JobQueue
@@ -4807,6 +4805,8 @@ class FusedText:
 
 def fusable_ids(tokenizer: sentencepiece.SentencePieceProcessor) -> str:
     """FUSED_IDS: empty unless the tokenizer spends a lone space before a case marker."""
+    if tokenizer.id_to_piece(0) == "<pad:marker-first>":  # one of ours, which puts the marker before the space
+        return ""
     space = tokenizer.piece_to_id("▁")
     free = [token for token in (tokenizer.pad_id(), tokenizer.eos_id(), tokenizer.unk_id()) if token not in (-1, BOS)]
     ids = []
@@ -6716,7 +6716,7 @@ def check_model(config: ModelSettings, runtime: Runtime) -> None:
 def check_scoring_memory(plan: RunPlan) -> None:
     """Batches shrink to fit the memory, but not below one document."""
     runtime = plan.runtime
-    model = GPT(plan.settings.model, runtime.score_dtype, runtime.kernels).to(runtime.device)
+    model = GPT(plan.settings.model, runtime.score_dtype, runtime.kernels)
     needed = document_bytes(Evaluator(model, True, plan.settings, runtime, []), int(plan.split.lengths.max()))
     free = min(gather(runtime.describe(runtime.device).spare_bytes if runtime.on_gpu else free_host_memory()))
     if plan.settings.score.ttt_enabled and needed > 2 * free:  # the estimate is generous, and is of a backward pass

@@ -17,8 +17,8 @@ class Budget(NamedTuple):
 
 
 BUDGETS = (
-    Budget({}, 60000, 99999, 34),
-    Budget({"NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 0, "MLP_MULT": 4}, 7037, 99999, 34),
+    Budget({}, 57725, 99999, 34),
+    Budget({"NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 0, "MLP_MULT": 4}, 7037, 2646, 34),
 )
 
 

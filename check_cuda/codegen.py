@@ -119,11 +119,7 @@ def describe_launch(step: Any) -> Launch:
         found = []
         for name in sorted({access.name for access in accesses} - V.graph.removed_buffers):
             buffer: Any = V.graph.try_get_buffer(name)
-            shape = (
-                list(map(hinted, buffer.get_size()))
-                if buffer
-                else []
-            )
+            shape = list(map(hinted, buffer.get_size())) if buffer else []
             if math.prod(shape) >= LARGE_BUFFER:
                 found.append(f"{buffer.get_dtype()}{shape}".removeprefix("torch.").replace(" ", ""))
         return found

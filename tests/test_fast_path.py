@@ -87,7 +87,7 @@ def test_calibration_runs_on_the_cuda_path(monkeypatch):
     assert {(hessian.device, hessian.dtype) for hessian in hessians.values()} == {(META, torch.float32)}
 
 
-@pytest.mark.parametrize(("memory", "rows"), [(80e9, 1), (40e9, 2), (24e9, 3), (12e9, 7)])
+@pytest.mark.parametrize(("memory", "rows"), [(80e9, 1), (40e9, 2), (24e9, 4), (12e9, 7)])
 def test_a_smaller_gpu_splits_a_micro_batch(monkeypatch, memory, rows):
     settings = tg.Settings()
     shape = tg.plan_rows(settings, h100(monkeypatch, settings, memory), compiled=True)

@@ -72,7 +72,7 @@ def test_the_forecast_is_the_run_on_a_simulated_clock(shell, data, tmp_path, sim
 
 
 def test_the_setting_that_it_names_makes_the_run_fit(shell, data, tmp_path, simulated_clock, monkeypatch):
-    options = NO_SCORERS | {"VAL_DOCS": 0, "TTT_CHUNK_SIZE": 16}
+    options = NO_SCORERS | {"VAL_DOCS": 0, "TTT_CHUNK_SIZE": 16, "TTT_FIRST_CHUNK": 0}
     slow = run_here(tmp_path / "slow", DATA_PATH=data, **SMALL | options).result["eval_seconds"]
     monkeypatch.setattr(rehearsal, "EVAL_LIMIT", slow / 2)
     shell(**options)

@@ -172,7 +172,7 @@ def test_a_phase_is_an_epoch_of_sgd_on_the_documents_scored_so_far(monkeypatch):
         momenta = [0.9 * momentum + clip * grad for momentum, grad in zip(momenta, grads, strict=True)]
         for weight, momentum in zip(weights, momenta, strict=True):
             weight.data -= rate * momentum
-    by_hand.adapters.follow(model.requires_grad_(False))
+    model.requires_grad_(False)
     assert phased[12:] == pytest.approx(by_hand.evaluate(split_of(TOKENS))["control"][12:], abs=1e-3)
     assert phased[12:] != pytest.approx(score(TOKENS)["control"][12:], abs=0.05)
 

@@ -53,7 +53,7 @@ def test_usual_spellings_of_a_whole_number(text):
         ("MATRIX_LR", "0,02", "number of 0 or more"),
         ("MATRIX_BITS", "9", "from 2 to 8"),
         ("SCORER", "best", "control, tilt, hedge"),
-        ("PRESET", "smoke,recrod", "record, pr2050"),
+        ("PRESET", "smoke,recrod", "record, pr2135"),
         ("VE_LAYERS", "7;8", "joined by commas"),
         ("TRAIN_SEQ_SCHEDULE", "1024", "tokens@until"),
         ("TRAIN_SEQ_SCHEDULE", "64@0.5,128@0.2", "must move forward"),
@@ -116,7 +116,7 @@ def test_other_entries_names_for_the_data_are_obeyed(capsys):
     [
         ({"HEDGE_ENABLED": 1}, {"NGRAM_CACHE": 1}),
         ({"EVAL_STRIDE": 64}, {"TTT_ENABLED": 0}),
-        ({"TTT_WARM_START_A": 1}, {"PHASED_TTT_PREFIX_DOCS": 9}),
+        ({"TTT_WARM_START_A": 1, "PHASED_TTT_PREFIX_DOCS": 0}, {"PHASED_TTT_PREFIX_DOCS": 9}),
         ({"SWA_EVERY": 9}, {"SWA_ENABLED": 1}),
     ],
 )

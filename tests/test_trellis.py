@@ -150,7 +150,7 @@ def test_calibration_measures_the_curvature_of_the_kl_divergence():
 
 @pytest.mark.parametrize("bits", [2, 3.5, 5])
 def test_the_search_fills_a_cap_that_binds(bits):
-    checkpoint = random_checkpoint(MODEL_DIM=64, VOCAB_SIZE=1000)
+    checkpoint = random_checkpoint(MODEL_DIM=64, MLP_MULT=4, VOCAB_SIZE=1000)
     room = 4096 + int(sum(weight.numel() for weight in checkpoint.weights.values()) * bits / 8)
     assert 0.9995 * room <= len(artifact_of(checkpoint, room)) <= room
 

@@ -48,9 +48,13 @@ class Decoder:
         for name, content in (given | {"proof.bin": header.to_bytes()}).items():
             (folder / name).write_bytes(content)
         environ = os.environ | with_this_golf()
-        self.process = subprocess.Popen(
-            command, bufsize=0, cwd=folder, env=environ, stdin=PIPE, stdout=DEVNULL, preexec_fn=tg.end_with_parent
-        )
+        with tg.deferred_signals() as signals:  # Python would swallow one that came during the fork's own hooks
+            self.process = subprocess.Popen(
+                command, bufsize=0, cwd=folder, env=environ, stdin=PIPE, stdout=DEVNULL, preexec_fn=tg.end_with_parent
+            )
+        if signals:
+            self.close()
+            raise KeyboardInterrupt
 
     def send(self, piece: bytes) -> None:
         assert self.process.stdin
