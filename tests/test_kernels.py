@@ -93,6 +93,7 @@ before = heads(joint, *others)
 joint[:, :40] *= -3
 joint[:, 91:] *= -3
 same = (heads(joint, *others) == before).all(2)[0]
+same[0] = False  # XSA leaves nothing of a first token, whatever it is
 print(*same.nonzero()[[0, -1], 0].tolist(), int(same.sum()))
 sys.exit()
 """

@@ -35,8 +35,8 @@ def test_at_full_size_each_rung_takes_one_lever_back_to_the_published_value():
 
 
 def test_a_ladder_shares_trainings_and_reports_paired_gains(monkeypatch, tmp_path, capsys):
-    docs = write_jsonl(tmp_path / "docs.jsonl", story_documents(60))
-    data = prepare(tmp_path / "apart", "--docs", docs, "--val-docs", 2, "--vocab-size", 400, "--case-marker", "apart")
+    docs = write_jsonl(tmp_path / "docs.jsonl", story_documents(200))
+    data = prepare(tmp_path / "apart", "--docs", docs, "--val-docs", 6, "--vocab-size", 400, "--case-marker", "apart")
     new = prepare(tmp_path / "new", "--reencode", data, "--vocab-size", 400)
     small = {"PRESET": "smoke", "DATA_PATH": data, "NUM_LAYERS": 1, "NUM_LOOPS": 0, "ITERATIONS": 2, "VAL_TOKENS": 0}
     for name, value in (small | {"PHASED_TTT_PREFIX_DOCS": 1, "MIXER_ENABLED": 0, "ASYM_LOGIT_RESCALE": 0}).items():

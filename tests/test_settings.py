@@ -122,7 +122,7 @@ def test_other_entries_names_for_the_data_are_obeyed(capsys):
 )
 def test_a_setting_that_cannot_act_is_named(capsys, idle, switch):
     assert logged(capsys, **idle)[1].startswith(f"no_effect:{next(iter(idle))} (it needs {next(iter(switch))} o")
-    assert logged(capsys, **idle, **switch)[1] == ""
+    assert logged(capsys, **idle | switch)[1] == ""
 
 
 @pytest.mark.parametrize(("text", "message"), [("8", "no launcher"), ("many", "whole number"), ("", "no shards")])
