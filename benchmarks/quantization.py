@@ -1,9 +1,11 @@
 """What each quantiser loses on held-out text in the same really coded bytes, on distilgpt2 and on our own model."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from common import report
@@ -14,6 +16,8 @@ import train_gpt as tg
 
 SUBJECTS = {"distilgpt2": distilgpt2, "ours": our_model}
 CURVE = (2.0, 1.4, 0.7, 0.5)  # steps, relative to the published ones
+YARDSTICK_BITS = 3.5  # a weight: about what the published entries spend
+Point = dict[str, float]  # an artifact's size and what it loses
 
 
 def wide_grid(factor: float) -> tg.ExportSettings:
@@ -28,43 +32,55 @@ def wide_grid(factor: float) -> tg.ExportSettings:
     )
 
 
-def loss_meter(subject: Subject, weights: int) -> Callable[[bytes], dict[str, float]]:
+def loss_meter(subject: Subject, weights: int) -> Callable[[bytes], Point]:
     """From an artifact's bytes to its KL divergence from the unquantised model, in nats a token, and its BPB lost."""
     reference = subject.predict(subject.checkpoint.weights)
+    tokens = sum(map(len, subject.targets))
+    nats_to_bpb = 1 / math.log(2) / subject.text_bytes
 
-    def measure(artifact: bytes) -> dict[str, float]:
-        decoded, kl, nats = tg.dequantize(tg.unpack_body(artifact[tg.FILE_HEAD.size :])[1]), 0.0, 0.0
+    def measure(artifact: bytes) -> Point:
+        decoded = tg.dequantize(tg.unpack_body(artifact[tg.FILE_HEAD.size :])[1])
+        kl = 0.0
+        nats_by_row = []
         for exact, rounded, targets in zip(reference, subject.predict(decoded), subject.targets, strict=True):
             log_p = exact().log_softmax(-1)
             gap = rounded().log_softmax(-1) - log_p
             kl -= float((log_p.exp() * gap).sum(dtype=torch.float64))
-            nats += float(F.nll_loss(gap, targets, reduction="sum"))
+            nats_by_row.append(float(F.nll_loss(gap, targets, reduction="sum")))
+        standard_error = float(np.std(nats_by_row)) * math.sqrt(len(nats_by_row))  # of their sum
         return {
             "bytes": len(artifact),
             "bits": round(8 * len(artifact) / weights, 3),
-            "kl": round(kl / sum(map(len, subject.targets)), 6),
-            "bpb_lost": round(nats / math.log(2) / subject.text_bytes, 6),
+            "kl": round(kl / tokens, 6),
+            "bpb_lost": round(sum(nats_by_row) * nats_to_bpb, 6),
+            "bpb_lost_error": round(standard_error * nats_to_bpb, 6),
         }
 
     return measure
 
 
-def compare(subject: Subject, curve: bool) -> dict[str, Any]:
-    checkpoint, metadata = subject.checkpoint, subject.checkpoint.metadata
+def compare(subject: Subject, curve: bool, sizes: Sequence[float]) -> dict[str, Any]:
+    """`sizes` are in bits a weight."""
+    checkpoint = subject.checkpoint
     weights = sum(weight.numel() for name, weight in checkpoint.weights.items() if tg.is_matrix(name))
     measure = loss_meter(subject, weights)
+    quantize = tg.trellis_quantizer(checkpoint)
 
-    def int6(export: tg.ExportSettings) -> dict[str, float]:
-        return measure(tg.pack_artifact(metadata, tg.quantize_int6(checkpoint, export)))
+    def int6(export: tg.ExportSettings) -> Point:
+        return measure(tg.pack_artifact(checkpoint.metadata, tg.quantize_int6(checkpoint, export)))
 
-    def trellis(room: float) -> dict[str, float]:
-        artifact = tg.fill_budget(lambda c: tg.pack_artifact(metadata, quantize(c)), weights, int(room), 0.0005 * room)
+    @functools.cache  # every search starts from the same coarseness
+    def artifact_at(coarseness: float) -> bytes:
+        return tg.pack_artifact(checkpoint.metadata, quantize(coarseness))
+
+    def trellis(room: float) -> Point:
+        artifact = tg.fill_budget(artifact_at, weights, int(room), 0.0005 * room)
         if len(artifact) > room:
             raise RuntimeError(f"the trellis took {len(artifact)} bytes of {room}")
         return measure(artifact)
 
-    published, unclipped = int6(tg.ExportSettings()), int6(wide_grid(1))
-    quantize = tg.trellis_quantizer(checkpoint)
+    published = int6(tg.ExportSettings())
+    unclipped = int6(wide_grid(1))
     ours = trellis(min(published["bytes"], unclipped["bytes"]))
     figures: dict[str, Any] = {"tokens": sum(map(len, subject.targets))}
     figures |= {"int6": published, "int6_unclipped": unclipped, "trellis": ours}
@@ -73,6 +89,13 @@ def compare(subject: Subject, curve: bool) -> dict[str, Any]:
     for factor in CURVE if curve else ():
         point = int6(wide_grid(factor))
         figures |= {f"int6_step_{factor}": point, f"trellis_step_{factor}": trellis(point["bytes"])}
+    if sizes:
+        yardstick = int6(wide_grid(2 ** (unclipped["bits"] - YARDSTICK_BITS)))  # twice the step saves a bit
+        figures["int6_yardstick"] = yardstick
+        for bits in sizes:
+            point = trellis(bits * weights / 8)
+            ratios = {f"{name}_ratio": round(point[name] / yardstick[name], 3) for name in ("kl", "bpb_lost")}
+            figures[f"trellis_bits_{bits}"] = point | ratios
     return figures
 
 
@@ -80,6 +103,13 @@ def main() -> None:
     parser = proxy_parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
     parser.add_argument("--curve", action="store_true", help="also compare at four other sizes")
+    parser.add_argument(
+        "--bits",
+        type=float,
+        nargs="+",
+        default=[],
+        help=f"also the trellis at these bits a weight, against unclipped int6 at {YARDSTICK_BITS}",
+    )
     parser.add_argument("--gpt2-calibration-docs", type=int, default=256, help="of --train, 256 tokens each")
     parser.add_argument("--gpt2-docs", type=int, default=32, help="of --val, 256 tokens each")
     args = parser.parse_args()
@@ -87,7 +117,8 @@ def main() -> None:
     figures: dict[str, Any] = {}
     for model in args.models:
         prefix = "" if model == "distilgpt2" else f"{model}_"
-        figures |= {prefix + name: value for name, value in compare(SUBJECTS[model](args), args.curve).items()}
+        compared = compare(SUBJECTS[model](args), args.curve, args.bits)
+        figures |= {prefix + name: value for name, value in compared.items()}
     report(figures)
 
 
