@@ -80,6 +80,7 @@ def gpt2_hessians(model: Any, weights: Mapping[str, Tensor], rows: Tensor) -> di
     """What Trainer.calibrate measures, through hooks."""
     hessians = {tg.hessian_name(name): torch.zeros(w.size(1), w.size(1)) for name, w in weights.items()}
     hessians |= {f"{name}:output": torch.zeros(len(w), len(w)) for name, w in weights.items()}
+    hessians |= {f"{name}:input": torch.zeros(w.size(1), w.size(1)) for name, w in weights.items() if "value" in name}
     seen: list[tuple[list[str], Tensor, Tensor]] = []
     hooks = [
         module.register_forward_hook(lambda _, inputs, y, names=names: seen.append((names, inputs[0], y)))
@@ -98,7 +99,10 @@ def gpt2_hessians(model: Any, weights: Mapping[str, Tensor], rows: Tensor) -> di
         for (names, x, _), grad in zip(seen, grads, strict=True):
             tg.add_second_moment(hessians[names[0]], x)
             for name, part in zip(names, grad.chunk(len(names), -1), strict=True):
-                tg.add_second_moment(hessians[f"{name}:output"], part)
+                if f"{name}:input" in hessians:
+                    tg.add_weighted_moments(hessians[f"{name}:input"], hessians[f"{name}:output"], x, part)
+                else:
+                    tg.add_second_moment(hessians[f"{name}:output"], part)
         seen.clear()
     for hook in hooks:
         hook.remove()
@@ -124,7 +128,7 @@ def distilgpt2(args: argparse.Namespace) -> Subject:
         return torch.tensor(list(itertools.islice((ids for ids in starts if len(ids) > GPT2_CONTEXT), count)))
 
     calibration, held_out = rows(args.train, args.gpt2_calibration_docs)[:, :-1], rows(args.val, args.gpt2_docs)
-    cache = cache_folder("distilgpt2", calibration.tolist()) / "hessians.pt"
+    cache = cache_folder("distilgpt2", calibration.tolist(), tg.CHECKPOINT_FORMAT) / "hessians.pt"
     if not cache.exists():
         cache.parent.mkdir(parents=True, exist_ok=True)
         torch.save(gpt2_hessians(model, original, calibration), cache.with_suffix(".partial"))

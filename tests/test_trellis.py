@@ -1,5 +1,6 @@
 """The trellis quantiser: its search, its error feedback, its statistics, and the budget."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -63,11 +64,15 @@ def test_feedback_on_both_sides_leaves_only_independent_rounding_errors():
     assert loss(error) < 0.6 * loss(one_sided) < 0.36 * loss(w - w.round())
 
 
+def input_hessian(hessians, name):
+    return hessians[f"{name}:input" if name.endswith("value") else tg.hessian_name(name)]
+
+
 def predicted_loss(checkpoint, weights):
     total = 0.0
     for name in filter(tg.is_layer_matrix, weights):
         error, g = weights[name] - checkpoint.weights[name], checkpoint.hessians[f"{name}:output"]
-        total += float(torch.trace(g @ error @ checkpoint.hessians[tg.hessian_name(name)] @ error.T)) / 2
+        total += float(torch.trace(g @ error @ input_hessian(checkpoint.hessians, name) @ error.T)) / 2
     return total
 
 
@@ -124,6 +129,57 @@ def test_zero_tiny_constant_and_huge_weights_survive():
     assert (weights["layers.0.query"] - matrix).abs().max() < 0.1
 
 
+def test_an_outlier_coarsens_only_its_own_row():
+    checkpoint, name = random_checkpoint(), "layers.0.mlp_down"
+    before = tg.trellis_quantizer(checkpoint)(0.002)[f"{name}:row_steps"]
+    checkpoint.weights[name][3, 3] = 100
+    after = tg.trellis_quantizer(checkpoint)(0.002)[f"{name}:row_steps"]
+    assert np.flatnonzero(after != before).tolist() == [3]
+
+
+def test_a_zero_row_can_take_the_feedback_of_the_others():
+    checkpoint, name = random_checkpoint(DEGENERATE_INPUTS["rank-1"]), "layers.0.mlp_down"
+    checkpoint.weights[name][-1] = 0
+    arrays = tg.trellis_quantizer(checkpoint)(0.002)
+    assert max(np.abs(symbols).max() for key, symbols in arrays.items() if key.startswith("stream")) < 4096
+
+
+def test_weighted_moments_spend_fewer_bits_on_an_attention_sink():
+    """One token in 64 has a fixed input and gradients 30 times as large. Others have no gradient at all."""
+    checkpoint, name = random_checkpoint(MODEL_DIM=64), "layers.0.value"
+    weight = checkpoint.weights[name]
+    x, grad = torch.randn(8192, weight.size(1)), torch.randn(8192, len(weight))
+    x[::64] = x[0].clone()
+    grad[::64] *= 30
+    grad[1::64] = 0
+
+    def loss_at_equal_bits(hessians):
+        with_these = dataclasses.replace(checkpoint, weights={name: weight}, hessians=hessians)
+        arrays = tg.trellis_quantizer(with_these)(10.0)
+        error = tg.dequantize(arrays)[name] - weight
+        bits = -(arrays[f"{name}:row_steps"].mean() + arrays[f"{name}:column_steps"].mean()) / 4  # plus a constant
+        return ((x @ error.T) * grad).sum(1).square().mean() * 4**bits
+
+    plain = {"layers.0.query": x.T @ x, f"{name}:output": grad.T @ grad}
+    inputs, outputs = torch.zeros(x.size(1), x.size(1)), torch.zeros(len(weight), len(weight))
+    tg.add_weighted_moments(inputs, outputs, x, grad)
+    weighted = plain | {f"{name}:input": inputs, f"{name}:output": outputs}
+    assert loss_at_equal_bits(weighted) < 0.3 * loss_at_equal_bits(plain)
+
+
+def test_a_checkpoint_of_format_1_exports_without_weighted_moments(monkeypatch):
+    checkpoint = random_checkpoint()
+    hessians = {name: hessian for name, hessian in checkpoint.hessians.items() if not name.endswith(":input")}
+    older = dataclasses.replace(checkpoint, hessians=hessians)
+    with pytest.raises(tg.UserError, match="bad shapes"):
+        tg.decode_checkpoint(bytes(tg.encode_checkpoint(older)), "FILE")
+    with monkeypatch.context() as patch:
+        patch.setattr(tg, "CHECKPOINT_FORMAT", 1)
+        content = bytes(tg.encode_checkpoint(older))
+    weights = weights_of(artifact_of(tg.decode_checkpoint(content, "FILE")))
+    assert relative_error(weights["layers.0.value"], checkpoint.weights["layers.0.value"]) < 0.01
+
+
 def test_calibration_measures_the_curvature_of_the_kl_divergence():
     """Random changes of one matrix cost what its Hessians say, the folded output scales and the embedding included."""
     settings = settings_for(VOCAB_SIZE=50, NUM_LAYERS=2, NUM_LOOPS=0, QK_GAIN_INIT=1, GPTQ_CALIBRATION_BATCHES=4)
@@ -143,7 +199,7 @@ def test_calibration_measures_the_curvature_of_the_kl_divergence():
             weight += (change := 0.003 * torch.randn(weight.shape, generator=generator))
             kl += float((exact.exp() * (exact - log_probs())).sum(-1).mean()) / 4
             weight -= change
-        g, h = hessians[f"{name}:output"], hessians[tg.hessian_name(name)].trace()
+        g, h = hessians[f"{name}:output"], input_hessian(hessians, name).trace()
         curvature = g.sum() * h + hessians["embedding:lookup"].trace() if name == "embedding" else g.trace() * h
         assert kl == pytest.approx(float(0.003**2 * curvature / 2), rel=0.4), name
 
