@@ -526,7 +526,11 @@ class Calibration(NamedTuple):
         if name in self.hessians:
             add_second_moment(self.hessians[name], x)
         total = self.hessians.get(f"{name}:output")
-        if total is not None:
+        if total is None:
+            return
+        if f"{name}:input" in self.hessians:
+            y.register_hook(lambda grad: add_weighted_moments(self.hessians[f"{name}:input"], total, x, grad))
+        else:
             y.register_hook(
                 lambda grad: add_second_moment(total, grad if output_scale is None else grad * output_scale)
             )
@@ -535,6 +539,13 @@ class Calibration(NamedTuple):
 def add_second_moment(total: Tensor, x: Tensor) -> None:
     rows = x.detach().flatten(0, -2).float()
     total.addmm_(rows.T, rows)
+
+
+def add_weighted_moments(input_total: Tensor, output_total: Tensor, x: Tensor, grad: Tensor) -> None:
+    """Each token's |g|^2 moves from g g' to x x', which leaves their product as it is. Section 6 says why."""
+    size = grad.float().norm(dim=-1, keepdim=True)
+    add_second_moment(input_total, x * size)
+    add_second_moment(output_total, grad / size.clamp_min(1e-20))
 
 
 class LayerMatrices(NamedTuple):
@@ -1406,8 +1417,10 @@ def hessian_shapes(weights: Mapping[str, Sequence[int]], with_gradients: bool) -
     for name, (_, inputs) in matrices.items():
         shapes[hessian_name(name)] = (inputs, inputs)
     if with_gradients:
-        for name, (outputs, _) in matrices.items():
+        for name, (outputs, inputs) in matrices.items():
             shapes[f"{name}:output"] = (outputs,) if name == "embedding" else (outputs, outputs)
+            if name.endswith(".value"):
+                shapes[f"{name}:input"] = (inputs, inputs)  # for add_weighted_moments
         shapes["embedding:lookup"] = shapes["embedding"]
     return shapes
 
@@ -1488,6 +1501,10 @@ def train_model(
 # where H is the second moment of the matrix's inputs and G that of the gradients at its outputs (K-FAC; Martens and
 # Grosse, 2015). Calibration measured both.
 #
+# That takes inputs and gradients to be independent, which fails for the value matrix. A few tokens that all others
+# attend to (attention sinks) get most of its gradient, so G would ask for their precision on every input.
+# There H counts each token by its |g|^2, and G is the second moment of g / |g|.
+#
 # Error feedback. Write H = U diag(h)^2 U' and G = W diag(g)^2 W', with U and W upper triangular with ones on the
 # diagonal. With R = E U and Z = W' R, the cost is a plain sum of squares:
 #     sum over i, j of (g[i] h[j] Z[i, j])^2 / 2.
@@ -1510,11 +1527,11 @@ GPTQ_DAMPING = 0.01
 ON_TRELLIS = 0  # in the place of a largest code
 
 
-def damped(hessian: Tensor) -> Tensor:
+def damped(hessian: Tensor, damping: float = GPTQ_DAMPING) -> Tensor:
     """Positive definite, whatever the inputs were. A vector stands for a diagonal matrix."""
     result = hessian.to(torch.float64, copy=True)
     diagonal = result.diagonal() if result.dim() == 2 else result
-    diagonal += GPTQ_DAMPING * diagonal.mean().clamp_min(1e-12)
+    diagonal += damping * diagonal.mean().clamp_min(1e-12)
     return result
 
 
@@ -1719,7 +1736,7 @@ def viterbi(x: np.ndarray, state: int, codes: np.ndarray, path_costs: np.ndarray
 # Codes are entropy-coded in bins, each under its own histogram, which all matrices share. A code's bin is its parity,
 # which the state gives, and one of 64 classes of expected magnitude, which four small vectors of its matrix give:
 #     step size of (i, j)                    = row_steps[i] * column_steps[j]
-#     root mean square of that weight        = row_sizes[i] * column_sizes[j]
+#     expected magnitude of that weight      = row_sizes[i] * column_sizes[j]
 #     expected magnitude of its code         = the second over the first
 # All four are stored as log scales: the integer n stands for 2^(n / 4).
 LOG_SCALE_PARTS = ("row_steps", "column_steps", "row_sizes", "column_sizes")
@@ -1750,9 +1767,15 @@ def even_bins(arrays: Arrays, name: str) -> np.ndarray:
     return 2 * classes.astype(np.uint8).ravel()[antidiagonal_order(*classes.shape)]
 
 
+# Feedback moves errors into directions that seem to cost nothing. Damping limits that, since such errors still widen
+# the codes, and since small eigenvalues are measured badly, most of all G's: gradients are heavy-tailed.
+INPUT_DAMPING = 0.02
+OUTPUT_DAMPING = 0.1
+
+
 def cost_hessians(checkpoint: Checkpoint, name: str) -> tuple[Tensor, Tensor]:
     """A matrix's H and G, damped."""
-    inputs = checkpoint.hessians[hessian_name(name)]
+    inputs = checkpoint.hessians.get(f"{name}:input", checkpoint.hessians[hessian_name(name)])
     outputs = checkpoint.hessians[f"{name}:output"]
     if name == "embedding":
         # It is both head and input table. With e the error of token v's row, and share[v] = G[v] / sum(G):
@@ -1763,12 +1786,10 @@ def cost_hessians(checkpoint: Checkpoint, name: str) -> tuple[Tensor, Tensor]:
         total = outputs.sum()
         shares = outputs / total.clamp_min(1e-12)
         return damped(inputs * total + checkpoint.hessians["embedding:lookup"]), damped(shares)
-    # Gradients are heavy-tailed, so their correlations are noisy: shrink them by a fifth.
-    outputs = outputs.lerp(outputs.diagonal().diag(), 0.2)
     # Both sides were summed over the layer's visits, so their product would count each visit that many times.
     metadata = checkpoint.metadata
     visits = metadata.config.visits(metadata.looped).count(int(name.split(".")[1]))
-    return damped(inputs), damped(outputs / visits)
+    return damped(inputs, INPUT_DAMPING), damped(outputs / visits, OUTPUT_DAMPING)
 
 
 class TrellisMatrix:
@@ -1790,8 +1811,10 @@ class TrellisMatrix:
         column_steps = from_log_scale(self.column_log_steps)
         weight = self.weight / torch.from_numpy(column_steps)
         largest_step = self.weight.square().mean().sqrt()  # the quadratic cost fails for errors beyond the weights
-        smallest_step = weight.abs().max() / 4096  # keeps the codes within 16 bits
-        row_log_steps = to_log_scale((coarseness * self.row_tolerances).minimum(largest_step).maximum(smallest_step))
+        # Codes must stay within 16 bits. Each row needs room for its own peak, and for the errors fed back from others.
+        peaks = weight.abs().amax(1)
+        smallest_steps = peaks.clamp_min(peaks.max() / 64) / 4096
+        row_log_steps = to_log_scale((coarseness * self.row_tolerances).minimum(largest_step).maximum(smallest_steps))
         row_steps = from_log_scale(row_log_steps)[:, None]
 
         # All in units of steps: an error of one step at k moves weight j by feedback[j, k] * step[k] / step[j] steps.
@@ -1800,15 +1823,15 @@ class TrellisMatrix:
         in_steps = np.ascontiguousarray(weight.numpy() / row_steps)
         codes = round_with_feedback(in_steps, input_feedback, output_feedback, ON_TRELLIS)
 
-        # Fit the codes' mean squares by a factor for each row times one for each column.
-        squares = torch.from_numpy(codes).float().square() + TRELLIS_ERROR  # never 0
-        column_squares = (squares / squares.mean(1, keepdim=True)).mean(0)
-        row_squares = (squares / column_squares).mean(1)
+        # Fit the codes' magnitudes by a factor for each row times one for each column. Squares would follow outliers.
+        sizes = (torch.from_numpy(codes).float().square() + TRELLIS_ERROR).sqrt()  # never 0
+        column_sizes = (sizes / sizes.mean(1, keepdim=True)).mean(0)
+        row_sizes = (sizes / column_sizes).mean(1)
         log_scales = {
             f"{self.name}:row_steps": row_log_steps,
             f"{self.name}:column_steps": self.column_log_steps,
-            f"{self.name}:row_sizes": row_log_steps + to_log_scale(row_squares.sqrt()),
-            f"{self.name}:column_sizes": self.column_log_steps + to_log_scale(column_squares.sqrt()),
+            f"{self.name}:row_sizes": row_log_steps + to_log_scale(row_sizes),
+            f"{self.name}:column_sizes": self.column_log_steps + to_log_scale(column_sizes),
         }
 
         codes = codes.ravel()[antidiagonal_order(*codes.shape)]
@@ -5204,7 +5227,7 @@ def check_training_shards(dataset: Dataset, split: Split, config: ModelSettings,
 # 13. Checks of stored files
 # ======================================================================================================================
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 # So that no file can ask for absurd memory.
 MOST_WEIGHTS = 2**28
 MOST_VISITS = 4096
@@ -5277,11 +5300,14 @@ def encode_checkpoint(checkpoint: Checkpoint) -> memoryview:
 def decode_checkpoint(content: bytes, file: str) -> Checkpoint:
     with refusing(f"{file} is damaged or is not a checkpoint", "Use a run's checkpoint.pt"):
         stored = load_tensors(content)
-        if stored.pop("format") > CHECKPOINT_FORMAT:
+        version = stored.pop("format")
+        if version > CHECKPOINT_FORMAT:
             raise ForeignFile(f"{file} was written by a newer release. Update train_gpt.py.")
         checkpoint = Checkpoint(read_metadata(stored.pop("card"), file), **stored)
         of_weights = weight_shapes(checkpoint.metadata.config)
         of_hessians = hessian_shapes(of_weights, with_gradients="embedding:output" in checkpoint.hessians)
+        if version == 1:  # it has no weighted moments
+            of_hessians = {name: shape for name, shape in of_hessians.items() if not name.endswith(":input")}
         for tensors, shapes in ((checkpoint.weights, of_weights), (checkpoint.hessians, of_hessians)):
             require({name: tensor.shape for name, tensor in tensors.items()} == shapes, "shapes")
             require(sum(tensor.nbytes for tensor in tensors.values()) <= len(content), "sizes")

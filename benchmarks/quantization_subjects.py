@@ -48,10 +48,11 @@ def our_model(args: argparse.Namespace) -> Subject:
     runtime = tg.Runtime(tg.RunSettings(compile="off"), torch.device("cpu"))
     trainer = tg.Trainer(settings, runtime)
     trainer.model.load_state_dict(checkpoint.weights)
-    hessians, _ = trainer.calibrate(dataset.shards("train"), metadata.steps, visits, lambda: False)
+    text = dataset.training_text(metadata.config.fusion)
+    hessians, _ = trainer.calibrate(text, metadata.steps, visits, lambda: False)
 
     split, context = (
-        tg.load_validation(dataset, metadata.config.vocab_size).head(args.docs, 0),
+        tg.load_validation(dataset, metadata.config.vocab_size).head(args.docs, 0).fused(metadata.config.fusion),
         settings.score.eval_seq_len,
     )
     rows = [
