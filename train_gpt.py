@@ -6069,7 +6069,8 @@ def outputs_and_gradients(kernel: Any, arguments: Sequence[Any], dtype: torch.dt
     result = kernel(*inputs, *arguments[len(inputs) :])
     if isinstance(result, tuple):  # the loss returns its gradient itself
         return [x.detach() for x in result]
-    upstream = inputs[0].detach()[..., : result.size(-1)].flip(1)
+    # With noise alone, a gain's gradient would be a sum that nearly cancels, and so mostly rounding.
+    upstream = (inputs[0][..., : result.size(-1)].flip(1) + result).detach()
     return [result.detach(), *torch.autograd.grad(result, inputs, upstream)]
 
 
