@@ -6693,10 +6693,26 @@ def check_disk(settings: Settings, folder: Path) -> None:
         raise DoesNotFit(f"The run needs {needed >> 20} MiB in {folder}, which has {free >> 20}. Free some space.")
 
 
+def expected_int6_bytes(shapes: Mapping[str, tuple[int, ...]], export: ExportSettings) -> int:
+    """A Gaussian on a grid has log2(sqrt(2 pi e) deviation / step) bits."""
+    bits = 0.0
+    for name in filter(is_matrix, shapes):
+        max_code, sigmas = int6_grid(name, export)
+        levels = math.sqrt(2 * math.pi * math.e) * max_code / sigmas
+        bits += math.prod(shapes[name]) * math.log2(min(max(levels, 1), max_code + 1))
+    return round(bits / 8)
+
+
 def check_export(settings: Settings, checkpoint: Checkpoint | None, room: int) -> None:
     """Refuse an export that could not succeed in `room` bytes."""
     shapes = weight_shapes(settings.model)
     if settings.export.quantizer == "int6":
+        expected = expected_int6_bytes(shapes, settings.export)
+        if not checkpoint and 0.9 * expected > room:  # heavy tails save a few per cent at most
+            raise DoesNotFit(
+                f"SUBMISSION_SIZE_CAP leaves {room} bytes beside the code, and under QUANTIZER=int6 this model takes "
+                f"about {expected}. Use QUANTIZER=trellis, or a smaller model: MLP_MULT=4 fits the contest's cap."
+            )
         return
     in_matrices = sum(math.prod(shape) for name, shape in shapes.items() if is_matrix(name))
     float16_bytes = 2 * sum(math.prod(shape) for name, shape in shapes.items() if not is_matrix(name))

@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=8)
     parser.add_argument("--model-seconds", type=float, default=225, help="if all ranks shared it evenly")
-    parser.add_argument("--replay-seconds", type=float, default=115)
+    parser.add_argument("--replay-seconds", type=float, default=129)
     parser.add_argument("--table-seconds", type=float, default=17, help="before the model starts")
     parser.add_argument("--phase-step-seconds", type=float, default=0.25, help="for each step of a phase's SGD")
     parser.add_argument("--draws", type=int, default=10, help="of the lengths; the worst is reported")

@@ -6,6 +6,8 @@ import re
 import pytest
 from support import ROOT, run_here, settings_for
 
+import train_gpt as tg
+
 PR1854 = """
 CASEOPS_ENABLED=1 PHASED_TTT_PREFIX_DOCS=2000 PHASED_TTT_NUM_PHASES=3 MATRIX_CLIP_SIGMAS=12.85 ATTN_CLIP_SIGMAS=13.0
 MLP_CLIP_SIGMAS=12.0 EMBED_BITS=7 EMBED_CLIP_SIGMAS=15.0 MATRIX_LR=0.026 MIN_LR=0.1 FUSED_CE_ENABLED=1
@@ -63,3 +65,11 @@ def test_the_entries_presets_mean_what_they_did_in_release_0_2(preset):
     now = settings_for(PRESET=preset).stored()
     assert {name: now[name] for name in then} == then | {"TRAIN_SEQ_SCHEDULE": "0"}
     assert not any(now[name] for name in now.keys() - then.keys())  # every later setting is off
+
+
+def test_int6_on_the_wider_default_is_refused_before_training_and_the_entries_are_not():
+    room = 16_000_000 - 76_000
+    with pytest.raises(tg.UserError, match=r"takes about 183\d{5}\. .* MLP_MULT=4"):
+        tg.check_export(settings_for(PRESET="record", MLP_CLIP_SIGMAS=11.5), None, room)
+    for preset in ("pr2135", "pr2050", "pr1854", "pr909"):
+        tg.check_export(settings_for(PRESET=preset), None, room)

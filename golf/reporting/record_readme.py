@@ -28,7 +28,7 @@ Hedge by Freund and Schapire, and context mixing by Mahoney. The readable script
 
 def techniques(run: Run) -> list[str]:
     """From the run's own settings."""
-    settings = tg.Settings().variables() | tg.BEFORE_DECLARED | run.settings
+    settings: dict[str, Any] = tg.Settings().variables() | tg.BEFORE_DECLARED | run.settings
     looped = " and layers {LOOP_START} to {LOOP_END} looped" if settings["NUM_LOOPS"] else ""
     quantizers = {
         "trellis": "trellis-coded GPTQ with error feedback on both sides",
