@@ -17,7 +17,7 @@ class Budget(NamedTuple):
 
 
 BUDGETS = (
-    Budget({}, 57725, 99999, 34),
+    Budget({}, 57725, 24342, 34),
     Budget({"NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 0, "MLP_MULT": 4}, 7037, 2646, 34),
 )
 
