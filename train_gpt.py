@@ -5288,6 +5288,8 @@ def load_tensors(content: bytes) -> dict[str, Any]:
     archive = zipfile.ZipFile(io.BytesIO(content))
     require(sum(member.file_size for member in archive.infolist()) <= len(content), "sizes")  # none is deflated
     require(not archive.testzip(), "checksum")
+    # No checksum covers the flag of a folder, and torch would give a member that has it as memory that it never filled.
+    require(not any(member.external_attr & 0x10 for member in archive.infolist()), "flags")
     return dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
 
 

@@ -186,6 +186,22 @@ def test_a_flipped_or_cut_checkpoint_is_refused_or_unharmed(checkpoint):
             assert same_tensors(tg.decode_checkpoint(bad, "FILE"), checkpoint)
 
 
+def test_no_bit_of_a_tensors_directory_entry_can_change_its_values():
+    values = torch.arange(1.0, 65.0) * 1.37
+    content = bytes(tg.save_tensors({"values": values}))
+    name = content.rindex(b"/data/0")
+    for position in range(content.rindex(b"PK\x01\x02", 0, name), name + 7):
+        for bit in range(8):
+            bad = bytearray(content)
+            bad[position] ^= 1 << bit
+            try:
+                loaded = tg.load_tensors(bytes(bad))["values"]
+            except Exception:  # a run turns each kind into one message
+                continue
+            assert loaded.equal(values), (position, bit)
+            loaded.zero_()  # or unread memory might hold the right values from before
+
+
 def test_a_nonsensical_checkpoint_is_refused_or_exports(checkpoint):
     stored, rng, refused = torch.load(io.BytesIO(tg.encode_checkpoint(checkpoint))), random.Random(0), 0
     for _ in range(100):
