@@ -70,7 +70,9 @@ sound_mlp = fused_mlp
 def fused_mlp(x, *others):
     return sound_mlp(x, *others) + 0.1 * sound_mlp(x / 2, *others)
 """
-    assert_fails(check(tmp_path, "train", plant, **two_layers, MLP_MULT="4"), ("over budget: pointwise_mib", "3%"))
+    assert_fails(
+        check(tmp_path, "train", plant, **two_layers | {"MLP_MULT": "4"}), ("over budget: pointwise_mib", "3%")
+    )
 
 
 def test_a_graph_break_fails(tmp_path):
