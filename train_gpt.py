@@ -1222,7 +1222,7 @@ class MarkerFusion(NamedTuple):
         return np.insert(result, np.flatnonzero(result != tokens), self.space)
 
     def unfused_length(self, tokens: np.ndarray) -> int:
-        return len(tokens) + int(np.isin(tokens, self.fused).sum())
+        return len(tokens) + sum(int(np.count_nonzero(tokens == fused)) for fused in self.fused)
 
     def spell(self, spellings: Sequence[bytes]) -> list[bytes]:
         """The bytes of the model's tokens, from those of the data set's."""
@@ -2080,6 +2080,12 @@ class Split:
     def dataset_tokens(self) -> np.ndarray:
         return self.fusion.unfuse(self.tokens)
 
+    def targets_before_last(self, count: int) -> int:
+        """How many targets lie wholly before the data set's last `count`."""
+        tail = self.fusion.unfuse(self.tokens[-count - 1 :])
+        left_out = self.fusion.fuse(tail[len(tail) - count :])  # half a pair counts as the pair
+        return len(self.target_bytes) - len(left_out)
+
 
 def piece_bytes(tokenizer: sentencepiece.SentencePieceProcessor, tokens: np.ndarray) -> np.ndarray:
     """The contest's byte count of each target, for shards without a sidecar. A piece spells a space as U+2581."""
@@ -2173,8 +2179,7 @@ def total_scores(losses: Losses, evaluator: Evaluator, split: Split) -> dict[str
         if summary := scorer.summary(losses, split):
             log(summary)
     # Most entries report the score of a whole multiple of their context.
-    left_out = split.dataset_tokens()[1 + targets - targets % score.eval_seq_len :]
-    kept = len(split.target_bytes) - len(split.fusion.fuse(left_out))
+    kept = split.targets_before_last(targets % score.eval_seq_len)
     cut = Score.total(losses[score.headline][:kept], split)
     if cut.bytes:
         log(f"cut_to_context {cut} tokens:{cut.tokens} bytes:{cut.bytes}")
@@ -5426,7 +5431,9 @@ class TTTCompiler:
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
         compiled: Any = functools.partial(torch.compile, dynamic=True, fullgraph=True)
-        self.layer = compiled(Layer.forward) if enabled else Layer.forward
+        # Launches bound half the steps. Any shared input, even the depth scale, is then a reason to join two kernels.
+        fewest_launches = {"score_fusion_memory_threshold": 1}
+        self.layer = compiled(Layer.forward, options=fewest_launches) if enabled else Layer.forward
         self.adapter_step = compiled(adapter_step) if enabled else adapter_step
 
     def run_layer(
@@ -5586,6 +5593,18 @@ def query_tile(positions: tl.tensor, T: tl.tensor, G: tl.constexpr, R: tl.conste
     return group, first, token, head, tl.load(positions + token).to(tl.int32)
 
 
+def ready_queries(q: tl.tensor, scale: tl.tensor, rotary: tl.tensor, token: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """Rotated, and times `scale` (the norm and the gain) and log2(e) / sqrt(E), so that q . k is a score in bits."""
+    to_bits: tl.constexpr = 1.4426950408889634 / q.shape[1] ** 0.5
+    return (rotated(q, rotary, token, HALF, 1) * (scale * to_bits)[:, None]).to(q.dtype)
+
+
+def masked(scores: tl.tensor, token: tl.tensor, position: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """A query sees the keys from the start of its segment up to its own."""
+    back = (token[:, None] - key).to(tl.uint32)  # huge for a key of the future
+    return tl.where(back <= position[:, None].to(tl.uint32), scores, float("-inf"))
+
+
 def heads_kernel(
     joint: tl.tensor, gains: tl.tensor, rotary: tl.tensor, positions: tl.tensor, keys: tl.tensor, out: tl.tensor,
     log_totals: tl.tensor, overlaps: tl.tensor, T: tl.tensor,
@@ -5600,8 +5619,7 @@ def heads_kernel(
     keys += (row * G + group) * T * E
     values = joint + (G * R + G + group) * E
     q = tl.load(joint + token[:, None] * W + head[:, None] * E + channel)
-    scale = inverse_rms(q) * tl.load(gains + head) * (1.4426950408889634 / E**0.5)
-    q = (rotated(q, rotary, token, HALF, 1) * scale[:, None]).to(q.dtype)
+    q = ready_queries(q, inverse_rms(q) * tl.load(gains + head), rotary, token, HALF)
 
     peak = tl.full((M,), -1e30, tl.float32)
     total = tl.zeros((M,), tl.float32)
@@ -5613,8 +5631,7 @@ def heads_kernel(
         v = tl.load(values + key[:, None] * W + channel, key[:, None] < T, 0.0)
         scores = tl.dot(q, k.T)
         if (start < latest_start) | (start + N > first):
-            back = (token[:, None] - key).to(tl.uint32)  # huge for a key of the future
-            scores = tl.where(back <= position[:, None].to(tl.uint32), scores, float("-inf"))
+            scores = masked(scores, token, position, key)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         odds = tl.exp2(scores - new_peak[:, None])
         shrink = tl.exp2(peak - new_peak)
@@ -5682,7 +5699,7 @@ def query_grad_kernel(
     q = tl.load(joint + token[:, None] * W + query_columns)
     inverse = inverse_rms(q)
     scale = inverse * tl.load(gains + head)
-    q = (rotated(q, rotary, token, HALF, 1) * (scale * (1.4426950408889634 / E**0.5))[:, None]).to(dtype)
+    q = ready_queries(q, scale, rotary, token, HALF)
     tl.store(queries + slot[:, None] * E + channel, q)
     tl.store(y_grads + slot[:, None] * E + channel, dy)
     tl.store(deltas + slot, delta)
@@ -5697,8 +5714,7 @@ def query_grad_kernel(
         scores = tl.dot(q, k.T)
         p_grad = tl.dot(dy, v.T)
         if (start < latest_start) | (start + N > first):
-            back = (token[:, None] - key).to(tl.uint32)
-            scores = tl.where(back <= position[:, None].to(tl.uint32), scores, float("-inf"))
+            scores = masked(scores, token, position, key)
         p = tl.exp2(scores - log_total[:, None])
         dq = tl.dot((p * (p_grad - delta[:, None])).to(dtype), k, dq)
 
@@ -5897,12 +5913,13 @@ def define_heads_operators(jit: Any) -> None:
 @functools.cache
 def triton_kernels() -> dict[str, Any]:
     """The fast `heads`, `mlp` and `loss`. They launch through custom operators, which torch.compile leaves whole."""
-    global tl, inverse_rms, rotated, query_tile
+    global tl, inverse_rms, rotated, query_tile, ready_queries, masked
     import triton
     import triton.language as tl
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    inverse_rms, rotated, query_tile = map(triton.jit, (inverse_rms, rotated, query_tile))
+    device_functions = (inverse_rms, rotated, query_tile, ready_queries, masked)
+    inverse_rms, rotated, query_tile, ready_queries, masked = map(triton.jit, device_functions)
     define_heads_operators(triton.jit)
     run_up = triton.jit(up_kernel)
     run_loss = triton.jit(loss_kernel)

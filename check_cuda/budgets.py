@@ -13,7 +13,7 @@ class Budget(NamedTuple):
     variables: dict[str, Any]  # it applies when exactly these are set
     pointwise_mib: int
     saved_mib: int
-    ttt_launches: int  # of a visit
+    ttt_launches: int  # the most in any kind of visit. It gets no slack, which would hide a whole launch
 
 
 BUDGETS = (
@@ -28,12 +28,12 @@ def overruns(variables: Mapping[str, Any], result: Mapping[str, Any]) -> list[st
     for budget in BUDGETS:
         if budget.variables != variables or not torch.__version__.startswith(TORCH):
             continue
-        figures = {name: (result[name] or 0, getattr(budget, name)) for name in ("pointwise_mib", "saved_mib")}
+        for name in ("pointwise_mib", "saved_mib"):
+            found = result[name] or 0
+            allowed = getattr(budget, name)
+            if found > (1 + SLACK) * allowed:
+                faults.append(f"{name} is {found:,}, more than {SLACK:.0%} above the {allowed:,}")
         for name, visit in result["ttt_visit"].items():
-            figures[f"{name}: launches"] = (visit["launches"] if visit else 0, budget.ttt_launches)
-        faults += [
-            f"over budget: {name} is {found:,}, more than {SLACK:.0%} above the {allowed:,} of check_cuda/budgets.py"
-            for name, (found, allowed) in figures.items()
-            if found > (1 + SLACK) * allowed
-        ]
-    return faults
+            if visit and visit["launches"] > budget.ttt_launches:
+                faults.append(f"{name} has {visit['launches']} launches, more than the {budget.ttt_launches}")
+    return [f"over budget: {fault} of check_cuda/budgets.py" for fault in faults]

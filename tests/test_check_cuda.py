@@ -25,6 +25,12 @@ SMALL = {
     "TTT_BATCH_SIZE": "4",
     "WARMUP_STEPS": "1",
 }
+TWO_LAYERS = dict.fromkeys(SMALL, "") | {
+    "NUM_LAYERS": "2",
+    "NUM_LOOPS": "0",
+    "PARALLEL_START_LAYER": "0",
+    "MLP_MULT": "4",
+}
 
 
 def check(folder, stage, plant="", **variables):
@@ -64,15 +70,22 @@ def test_a_sound_step_passes_and_ends_with_its_figures(tmp_path):
 
 
 def test_a_change_that_gives_traffic_back_fails(tmp_path):
-    two_layers = dict.fromkeys(SMALL, "") | {"NUM_LAYERS": "2", "NUM_LOOPS": "0", "PARALLEL_START_LAYER": "0"}
     plant = """
 sound_mlp = fused_mlp
 def fused_mlp(x, *others):
     return sound_mlp(x, *others) + 0.1 * sound_mlp(x / 2, *others)
 """
-    assert_fails(
-        check(tmp_path, "train", plant, **two_layers | {"MLP_MULT": "4"}), ("over budget: pointwise_mib", "3%")
-    )
+    assert_fails(check(tmp_path, "train", plant, **TWO_LAYERS), ("over budget: pointwise_mib", "3%"))
+
+
+def test_one_more_launch_in_a_ttt_visit_fails(tmp_path):
+    plant = """
+sound_mlp = fused_mlp
+def fused_mlp(x, up, down, config):
+    return sound_mlp(x, up, 2 * down, config)
+"""
+    done = check(tmp_path, "ttt", plant, **TWO_LAYERS)
+    assert_fails(done, ("over budget: ttt one-lane layer has 35 launches", "the 34"))
 
 
 def test_a_graph_break_fails(tmp_path):

@@ -63,6 +63,23 @@ def test_fusing_is_undone_exactly_and_keeps_each_documents_bytes():
         assert tg.Score.total(np.ones(len(fused.target_bytes)), fused).tokens == count
 
 
+def test_a_cut_keeps_the_fused_targets_that_end_before_it():
+    rng = np.random.default_rng(0)
+    for count in rng.integers(1, 40, 50):
+        tokens = np.append(np.uint16(tg.BOS), dense_in_pairs(rng, count))
+        fused = tg.Split(tokens, np.ones(count, np.uint16)).fused(FUSION)
+        ends = np.cumsum(fused.target_bytes)  # a byte for each of the data set's targets
+        for left_out in range(count + 1):
+            assert fused.targets_before_last(left_out) == (ends <= count - left_out).sum()
+
+
+def test_a_tokenizer_that_puts_the_marker_first_is_not_fused(apart, tmp_path):
+    first = prepare(tmp_path, "--reencode", apart, "--vocab-size", 400, "--case-marker", "first")
+    models = [str(folder / "tokenizer.model") for folder in (apart, first)]
+    ids = [tg.fusable_ids(tg.sentencepiece.SentencePieceProcessor(model_file=model)) for model in models]
+    assert ids[0] and not ids[1]
+
+
 def test_any_slice_of_the_shards_is_that_of_the_whole_fused_text(monkeypatch):
     monkeypatch.setattr(tg.FusedText, "BLOCK", 7)
     rng = np.random.default_rng(0)
