@@ -3533,7 +3533,7 @@ class Mixer(Scorer):
 
     @staticmethod
     def host_bytes(score: ScoreSettings) -> tuple[float, float]:
-        return 0, 230 if score.ngram_scope == "stream" else 50
+        return 0, 260 if score.ngram_scope == "stream" else 50  # as benchmarks/rank_zero.py finds, with a margin
 
     def observe(self, log_probs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
         """[n, 2 K + 2]: the candidates, their ln p, that of the rest, and the entropy."""

@@ -115,3 +115,8 @@ def test_a_container_too_small_for_the_tables_is_refused_before_training(data, t
     with pytest.raises(tg.UserError, match=r"host memory.* MIXER_ENABLED=0"):
         planned_run(tmp_path / "run", DATA_PATH=data)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_run_asks_for_the_memory_that_the_contests_split_takes():
+    measured = 13.92e9  # the growth that benchmarks/rank_zero.py reports
+    assert measured < tg.scorers_host_bytes(tg.Settings().score, 47_853_343) < 1.1 * measured
