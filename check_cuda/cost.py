@@ -8,7 +8,8 @@ PRODUCT_FLOPS = 650e12  # a second: four fifths of the 798e12 that an H100 reach
 ATTENTION_FLOPS = 270e12  # assumed, for 3.5 times the forward pass's work. It is about FlashAttention-3's
 MEMORY_BYTES = 3e12  # a second
 LAUNCH_SECONDS = 2e-6  # between two kernels on the card; the host runs ahead
-# The mean number of keys that a query of FineWeb sees, by where documents are cut.
+# The mean number of keys that a query of FineWeb sees, by where documents are cut: the mean of position % cut + 1 over
+# the first 901 validation documents, in the official CaseOps tokens.
 KEYS_SEEN = {1024: 407, 2048: 649, 3072: 804}
 
 
