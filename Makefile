@@ -15,10 +15,11 @@ demo: install
 test: install
 	$(BIN)/python -m pytest -n 2
 
+# As modules: a tool that comes with a borrowed torch has no script in .venv.
 lint: install
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy
 
 # Needs no GPU. The last line of its output is JSON.
 check-cuda: .venv-cuda/installed
@@ -27,7 +28,12 @@ check-cuda: .venv-cuda/installed
 test-cuda: install .venv-cuda/installed
 	GOLF_CUDA_PYTHON="$(CURDIR)/$(CUDA_BIN)/python" $(BIN)/python -m pytest -n 2 tests/test_check_cuda.py
 
-install: .venv/installed
+install: $(BIN)/torchrun
+
+# A borrowed torch brings none, and the machine's own would start its workers outside .venv.
+$(BIN)/torchrun: | .venv/installed
+	test -x $@ || printf '%s\n' '#!/bin/sh' 'exec "$$(dirname "$$0")/python" -m torch.distributed.run "$$@"' > $@
+	chmod +x $@
 
 # A suitable torch is borrowed, not replaced: FlashAttention-3 is built against it.
 .venv/installed: requirements.txt pyproject.toml
