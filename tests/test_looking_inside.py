@@ -68,7 +68,7 @@ def test_the_page_shows_the_text_as_text_with_the_runs_own_bits(made, tmp_path, 
     run = Run.open(made / "run")
     bits, _, by_mixer = np.array([re.findall(r"[-+]?[\d.]+", title) for title in page.documents[1]["titles"]], float).T
     control, mixer = (run.documents(scorer)[0][5] / math.log(2) for scorer in ("control", "mixer"))
-    rounding = 0.0015 * len(bits)  # each title is off by up to 0.005, and the errors mostly cancel
+    rounding = 4 * 0.01 * math.sqrt(len(bits) / 12)  # four deviations of a sum of titles that are rounded to 0.01
     assert (bits.sum(), by_mixer.sum()) == pytest.approx((mixer, control - mixer), abs=rounding)
     assert "documents 0 to 5" in golf(capsys, "inspect", made / "run", "--documents", 6, status=2)
 
