@@ -2222,8 +2222,8 @@ class Adapters:
             ("attn_out", config.model_dim, score.ttt_o_lora),
             ("mlp_down", config.model_dim, score.ttt_mlp_lora),
         ]
-        # (visit, matrix, its outputs). The head counts as one more visit.
         self.visits = visits
+        # (visit, matrix, its outputs). The head counts as one more visit.
         self.sites = [(visit, name, outputs) for visit in range(len(visits)) for name, outputs, on in choices if on]
         self.sites.append((len(visits), "embedding", config.vocab_size))
         # By visit and input, the matrices whose adapters read that input.
@@ -4009,7 +4009,7 @@ def help_text() -> str:
         lines.append(f"\n{name.capitalize()}:")
         for field in dataclasses.fields(group):
             choices = f" ({', '.join(field.metadata['choices'])})" if field.metadata["choices"] else ""
-            lines.append(f"  {f'{field.name.upper()}={field.default}':<36}{field.metadata['doc']}{choices}")
+            lines.append(f"  {f'{field.name.upper()}={field.default}':<35} {field.metadata['doc']}{choices}")
     return "\n".join(lines)
 
 
@@ -6097,7 +6097,7 @@ def kernel_milliseconds(kernel: Any, arguments: Sequence[Any], runtime: Runtime)
     """The least time of a forward and backward pass, which other work on the device can only raise."""
     times = []
     for _ in range(4):
-        runtime.synchronize()
+        runtime.synchronize()  # a Clock would wait for ever for a rank whose kernel has failed
         started = time.perf_counter()
         for _ in range(5):  # so that the host runs ahead
             outputs_and_gradients(kernel, arguments, runtime.train_dtype)

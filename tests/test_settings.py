@@ -187,3 +187,8 @@ def test_the_code_needs_nothing_newer_than_python_3_10():
 
 def test_the_manual_lists_the_settings_as_declared():
     assert tg.help_text() in (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
+
+
+def test_help_parts_every_default_from_its_description():
+    for name, field in tg.DECLARED.items():
+        assert f"\n  {name}={field.default} " in tg.help_text()
