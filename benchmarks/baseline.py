@@ -43,10 +43,12 @@ class PlainModel:
             self.run = [torch.compile(part, dynamic=dynamic) for part in self.run]
 
     def linear(self, x: Tensor, w: Weights, name: str, lora: Lora, source: Tensor) -> Tensor:
-        y = F.linear(x, w[name].to(x.dtype))
+        return self.adapted(F.linear(x, w[name].to(x.dtype)), name, lora, source)
+
+    def adapted(self, y: Tensor, name: str, lora: Lora, source: Tensor) -> Tensor:
         if name not in lora:
             return y
-        a, b = (factor.to(x.dtype) for factor in lora[name])
+        a, b = (factor.to(y.dtype) for factor in lora[name])
         return y + source @ a.mT * self.lora_scale @ b.mT
 
     def branches(
@@ -79,7 +81,11 @@ class PlainModel:
         y = u + attended if lane is None else lane
         z = norm(y) * w["depth"]
         hidden = F.leaky_relu(F.linear(z, w["mlp_up"].to(dtype)), 0.5).square()
-        fed = w["mlp_scale"].to(dtype) * self.linear(hidden, w, "mlp_down", lora, z)
+        fed = F.linear(hidden, w["mlp_down"].to(dtype))
+        if shape.mlp_gate_enabled:
+            logit = F.linear(y[..., : shape.gate_window], w["mlp_gate"][None].to(dtype), w["mlp_gate_bias"].to(dtype))
+            fed, z = fed * torch.sigmoid(logit), z * torch.sigmoid(logit).sqrt()  # as our adapter reads it
+        fed = w["mlp_scale"].to(dtype) * self.adapted(fed, "mlp_down", lora, z)
         return (y + fed, y) if lane is None else (attended, fed)
 
     def losses(self, x: Tensor, targets: Tensor, lora: Lora) -> Tensor:

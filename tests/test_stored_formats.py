@@ -17,6 +17,7 @@ from golf.proving.coded import Coded
 
 STORED = ROOT / "tests" / "format1"
 RELEASE_0_3 = ROOT / "tests" / "format3"  # a run on the data of format1
+RELEASE_0_4 = ROOT / "tests" / "format4"  # likewise, with a checkpoint of format 2
 # The stored proofs were coded with these, which keep the libraries to instructions that every x86-64 processor has.
 PLAIN_ARITHMETIC = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE", "NUMBA_CPU_NAME": "generic"}
 
@@ -25,8 +26,10 @@ PLAIN_ARITHMETIC = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE", 
     ("variable", "name", "tolerance"),
     [("EVAL_ARTIFACT", "model.golf", 1e-4), ("EXPORT_CHECKPOINT", "checkpoint.pt", 0.01)],  # GPTQ may round otherwise
 )
-def test_format_1_scores_as_it_did(tmp_path, variable, name, tolerance):
-    then, now = Run(STORED).result, run_here(tmp_path, PRESET="", DATA_PATH=STORED, **{variable: STORED / name}).result
+@pytest.mark.parametrize("folder", [STORED, RELEASE_0_4], ids=["format 1", "0.4.0"])
+def test_a_stored_model_scores_as_it_did(tmp_path, folder, variable, name, tolerance):
+    then, now = Run(folder).result, run_here(tmp_path, PRESET="", DATA_PATH=STORED, **{variable: folder / name}).result
+    assert not now["settings"]["MLP_GATE_ENABLED"]
     assert now["scored_bytes"] == then["scored_bytes"] and now["data_sha256"] == then["data_sha256"]
     for scorer, figures in then["scorers"].items():
         assert now["scorers"][scorer]["bpb"] == pytest.approx(figures["bpb"], abs=tolerance)

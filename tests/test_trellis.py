@@ -64,21 +64,18 @@ def test_feedback_on_both_sides_leaves_only_independent_rounding_errors():
     assert loss(error) < 0.6 * loss(one_sided) < 0.36 * loss(w - w.round())
 
 
-def input_hessian(hessians, name):
-    return hessians[f"{name}:input" if name.endswith("value") else tg.hessian_name(name)]
-
-
 def predicted_loss(checkpoint, weights):
     total = 0.0
     for name in (name for name in weights if tg.weight_rule(name).optimizer == "muon"):
         error, g = weights[name] - checkpoint.weights[name], checkpoint.hessians[f"{name}:output"]
-        total += float(torch.trace(g @ error @ input_hessian(checkpoint.hessians, name) @ error.T)) / 2
+        shares = g / g.trace().clamp_min(1e-30)
+        total += float(torch.trace(shares @ error @ checkpoint.hessians[f"{name}:input"] @ error.T)) / 2
     return total
 
 
 def test_every_matrix_loses_the_same_for_each_weight_whatever_its_sensitivity():
     checkpoint = random_checkpoint()
-    checkpoint.hessians["layers.0.mlp_up:output"] *= 64
+    checkpoint.hessians["layers.0.mlp_up:input"] *= 64
     weights = tg.dequantize(tg.trellis_quantizer(checkpoint)(0.02))
     for name in ("layers.0.mlp_up", "layers.1.mlp_up", "layers.1.mlp_down"):
         expected = weights[name].numel() * tg.TRELLIS_ERROR * 0.02**2 / 2
@@ -167,27 +164,35 @@ def test_weighted_moments_spend_fewer_bits_on_an_attention_sink():
     assert loss_at_equal_bits(weighted) < 0.3 * loss_at_equal_bits(plain)
 
 
-def test_a_checkpoint_of_format_1_exports_without_weighted_moments(monkeypatch):
+@pytest.mark.parametrize(("version", "weighted"), [(1, ()), (2, "value:input")])
+def test_an_older_checkpoint_exports_with_the_moments_that_it_has(monkeypatch, version, weighted):
     checkpoint = random_checkpoint()
-    hessians = {name: hessian for name, hessian in checkpoint.hessians.items() if not name.endswith(":input")}
+    hessians = {name: x for name, x in checkpoint.hessians.items() if ":input" not in name or name.endswith(weighted)}
     older = dataclasses.replace(checkpoint, hessians=hessians)
     with pytest.raises(tg.UserError, match="bad shapes"):
         tg.decode_checkpoint(bytes(tg.encode_checkpoint(older)), "FILE")
     with monkeypatch.context() as patch:
-        patch.setattr(tg, "CHECKPOINT_FORMAT", 1)
+        patch.setattr(tg, "CHECKPOINT_FORMAT", version)
         content = bytes(tg.encode_checkpoint(older))
     weights = weights_of(artifact_of(tg.decode_checkpoint(content, "FILE")))
-    assert relative_error(weights["layers.0.value"], checkpoint.weights["layers.0.value"]) < 0.01
+    assert all(relative_error(weights[name], weight) < 0.01 for name, weight in checkpoint.weights.items())
 
 
-def test_calibration_measures_the_curvature_of_the_kl_divergence():
-    """Random changes of one matrix cost what its Hessians say, the folded output scales and the embedding included."""
+@pytest.mark.parametrize("gate_spread", [0, 5], ids=["open", "gated"])
+def test_calibration_measures_the_curvature_of_the_kl_divergence(gate_spread):
+    """Random changes of one matrix cost what its Hessians say, the folded output scales and the embedding included.
+
+    Where the MLP's gate is often closed, unweighted moments would give mlp_up a fraction of its cost.
+    """
     settings = settings_for(VOCAB_SIZE=50, NUM_LAYERS=2, NUM_LOOPS=0, QK_GAIN_INIT=1, GPTQ_CALIBRATION_BATCHES=4)
     model, tokens = random_model(settings), tg.synthetic_tokens(4097, 50, 32)
     model.layers[0].mlp_scale *= 0.3
     model.layers[1].attn_scale *= 3
+    model.layers[1].mlp_gate *= gate_spread
+    model.layers[1].mlp_gate_bias -= 2 * gate_spread
     visits, row = model.config.visits(True), packed_row(tokens[:1025])
     hessians, _ = trainer_with(settings, model.state_dict()).calibrate([tokens], 0, visits, lambda: False)
+    checkpoint = tg.Checkpoint(tg.ModelMetadata(settings.stored(), None, 0, True), {}, hessians, 0.0)
 
     def log_probs():
         return model.logits(model(row.ids, row.layout, visits)).double().log_softmax(-1)
@@ -199,8 +204,7 @@ def test_calibration_measures_the_curvature_of_the_kl_divergence():
             weight += (change := 0.003 * torch.randn(weight.shape, generator=generator))
             kl += float((exact.exp() * (exact - log_probs())).sum(-1).mean()) / 4
             weight -= change
-        g, h = hessians[f"{name}:output"], input_hessian(hessians, name).trace()
-        curvature = g.sum() * h + hessians["embedding:lookup"].trace() if name == "embedding" else g.trace() * h
+        curvature = tg.cost_hessians(checkpoint, name)[0].trace()  # G's is 1
         assert kl == pytest.approx(float(0.003**2 * curvature / 2), rel=0.4), name
 
 

@@ -19,6 +19,8 @@ def random_checkpoint(inputs=lambda size: torch.randn(256, size), **variables):
     for name, shape in tg.hessian_shapes({name: w.shape for name, w in weights.items()}, with_gradients=True).items():
         x = inputs(shape[0])
         hessians[name] = x.T @ x / len(x) if len(shape) == 2 else x.square().mean(0) / x.size(1)
+    for name in tg.names_with(hessians, ":input"):  # which counts each token by its squared gradient
+        hessians[f"{name}:input"] *= hessians[f"{name}:output"].trace()
     return tg.Checkpoint(tg.ModelMetadata(settings.stored(), "tokenizer", 5, True), weights, hessians, 1.5)
 
 
