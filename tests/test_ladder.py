@@ -28,7 +28,8 @@ def test_at_full_size_each_rung_takes_one_lever_back_to_the_published_value():
     rungs = {label: values(variables) for label, variables in ladder.rungs(None).items()}
     record, published = rungs.pop("record"), values({"PRESET": "pr2050"})
     assert record == tg.Settings().stored() and rungs.pop("pr2135") == values({"PRESET": "pr2135"})
-    assert len(rungs) == 6
+    assert rungs.pop(ladder.WIDER) == record | {"MLP_MULT": 6}
+    assert len(rungs) == 7
     for rung in rungs.values():
         changed = {name: value for name, value in rung.items() if value != record[name]}
         assert changed and changed == {name: published[name] for name in changed}
@@ -55,7 +56,7 @@ def test_a_ladder_shares_trainings_and_reports_paired_gains(monkeypatch, tmp_pat
 
     monkeypatch.setattr(sweep, "launch", launch)
     table = golf(capsys, "sweep", "--ladder", new, "--seeds", "1,2").rpartition("lever ")[2]
-    assert (len(trainings), sum(trainings)) == (16, 12)  # the phase and the chunks need no training of their own
+    assert (len(trainings), sum(trainings)) == (20, 16)  # the phase and the chunks need no training of their own
     assert "softcap" not in table  # it was off already
 
     def scores(pattern):
@@ -65,6 +66,8 @@ def test_a_ladder_shares_trainings_and_reports_paired_gains(monkeypatch, tmp_pat
     record = scores("record-????????")
     for lever, without, with_it in (
         ("fusion", scores("record-less-fusion-*"), record),
+        ("the MLP's gate", scores("record-less-the-MLP-s-gate-*"), record),
+        ("a still wider MLP", record, scores("record-with-*")),
         ("the new tokenizer", record, scores("record-on-*")),
         ("over pr2135", scores("pr2135-*"), record),
     ):

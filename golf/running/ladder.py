@@ -1,4 +1,4 @@
-"""The sweep that weighs the recipe: the best listed entry, `record`, and `record` less each of its levers."""
+"""The sweep that weighs the recipe: the best listed entry, `record`, and `record` with each lever moved."""
 
 import os
 import re
@@ -14,7 +14,9 @@ from golf.tables import text_table
 
 BASELINE = "pr2135"
 RECORD = "record"
+WIDER = "record with a still wider MLP"
 NEW_TOKENIZER = "record on the new tokenizer"
+ADDED_LEVERS = {WIDER: "a still wider MLP", NEW_TOKENIZER: "the new tokenizer"}  # by rung. `record` lacks these
 PHASE, SOFTCAP, CHUNKS = "the phase", "the asymmetric softcap", "small first chunks"
 ABOUT_BASELINE = f"""{BASELINE} is that entry in valid form, under your own presets and variables. It lacks the entry's
 AWQ_LITE_ENABLED, worth up to 0.0003 BPB, which flatters the gain over it. docs/method.md lists what else differs."""
@@ -26,6 +28,7 @@ def levers_off(record: tg.Settings) -> dict[str, dict[str, object]]:
     return {
         "fusion": {"FUSE_MARKERS": 0},
         "the wider MLP": {"MLP_MULT": min(4, record.model.mlp_mult)},
+        "the MLP's gate": {"MLP_GATE_ENABLED": 0},
         "the longer context": {
             "TRAIN_SEQ_LEN": max(1, record.train.train_seq_len * 2 // 3),
             "TRAIN_SEQ_SCHEDULE": 0,
@@ -55,6 +58,8 @@ def rungs(new_tokenizer_data: str | None) -> dict[str, dict[str, str]]:
         variables = record | {name: str(value) for name, value in off.items()}
         if parse_settings(os.environ | variables) != settings:  # or the user has it off
             found[f"{RECORD} less {lever}"] = variables
+    if settings.export.quantizer == "trellis":  # int6 would not fit the cap
+        found[WIDER] = record | {"MLP_MULT": f"{settings.model.mlp_mult + 1:g}"}
     if new_tokenizer_data:
         if settings.run.val_tokens:
             raise tg.UserError("VAL_TOKENS would cut two tokenizers' text at different places. Set VAL_TOKENS=0.")
@@ -95,8 +100,8 @@ def gains_table(runs: Mapping[str, Sequence[Run]]) -> str:
     record = runs[RECORD]
     rows: list[list[object]] = [["lever", "seeds", "gain in BPB", "95% interval"]]
     for label, of_rung in runs.items():
-        if label == NEW_TOKENIZER:
-            rows.append(gain_row("the new tokenizer", record, of_rung))
+        if label in ADDED_LEVERS:
+            rows.append(gain_row(ADDED_LEVERS[label], record, of_rung))
         elif label != RECORD:
             lever = f"all of {RECORD}, over {BASELINE}" if label == BASELINE else label.removeprefix(f"{RECORD} less ")
             rows.append(gain_row(lever, of_rung, record))
