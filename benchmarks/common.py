@@ -31,9 +31,13 @@ TEXT: dict[str, Any] = {"type": Path, "nargs": "+"}  # of an option that takes w
 Figures = dict[str, Any]
 
 
-def add_proxy_options(parser: argparse.ArgumentParser) -> None:
+def add_text_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--train", **TEXT, required=True, help="training text")
     parser.add_argument("--val", **TEXT, required=True, help="held-out text")
+
+
+def add_proxy_options(parser: argparse.ArgumentParser) -> None:
+    add_text_options(parser)
     parser.add_argument("--sp", type=Path, help="SentencePiece model; by default one is trained")
     parser.add_argument("--artifact", type=Path, help="a model.golf made with --sp; by default one is trained")
     parser.add_argument("--train-seconds", type=float, default=1200, help="for that model, with PRESET=demo")

@@ -1,7 +1,6 @@
-"""What each quantiser loses on held-out text in the same really coded bytes, on distilgpt2 and on our own model."""
+"""What each quantiser loses on held-out text in the same really coded bytes, on distilgpt2 and the scale model."""
 
 import argparse
-import dataclasses
 import functools
 import itertools
 import math
@@ -12,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from common import Figures, Proxy, add_proxy_options, cache_path, cached_tensors, read_texts, report
+from common import Figures, cache_path, cached_tensors, read_texts, report
+from scale_model import add_scale_options, recalibrated, scale_data, trained
 from torch import Tensor
 
 import train_gpt as tg
@@ -39,35 +39,25 @@ class Subject(NamedTuple):
     text_bytes: int
 
 
-def our_model(args: argparse.Namespace) -> Subject:
-    """Calibrated anew, as its run did it, since a run under int6 leaves no gradient statistics."""
-    proxy = Proxy(args, torch.device("cpu"))
-    path = proxy.artifact.with_name("checkpoint.pt")
-    checkpoint = tg.decode_checkpoint(path.read_bytes(), str(path))
-    metadata, split = checkpoint.metadata, proxy.split
-    settings = tg.settle_settings({"QUANTIZER": "trellis"}, metadata, proxy.dataset)
+def scale_model(args: argparse.Namespace) -> Subject:
+    """The arm `record` of scale_model.py."""
+    data = scale_data(args)
+    checkpoint = recalibrated(trained("record", args.seed, data), data)
+    metadata = checkpoint.metadata
+    settings = tg.make_settings(metadata.settings)
+    runtime = tg.Runtime(settings.run, torch.device("cpu"))
     visits = metadata.config.visits(metadata.looped)
-    runtime = tg.Runtime(tg.RunSettings(compile="off"), torch.device("cpu"))
-    trainer = tg.Trainer(settings, runtime)
-    trainer.model.load_state_dict(checkpoint.weights)
-    text = proxy.dataset.training_text(metadata.config.fusion)
-    hessians, _ = trainer.calibrate(text, metadata.steps, visits, lambda: False)
-
+    whole = tg.load_validation(tg.open_dataset(tg.RunSettings(data_path=str(data))), metadata.config.vocab_size)
+    split = whole.head(args.docs, 0).fused(metadata.config.fusion)
     context = settings.score.eval_seq_len
-    rows = [
-        list(map(torch.from_numpy, row)) for row in tg.RowShape(context, context, context, False).pack(split.tokens)
-    ]
+    shape = tg.RowShape(context, context, context, padded=False)
+    rows = [shape.upload(row, runtime) for row in shape.pack(split.tokens)]
 
     def predict(weights: Mapping[str, Tensor]) -> list[Logits]:
         model = tg.load_model(metadata, weights, runtime)
-        states = [
-            model(ids, tg.AttentionLayout(positions, offsets, context), visits)[0]
-            for ids, _, positions, offsets in rows
-        ]
-        return [functools.partial(model.logits, state) for state in states]
+        return [functools.partial(model.logits, model(row.ids, row.layout, visits)[0]) for row in rows]
 
-    text_bytes = int(split.target_bytes.sum(dtype=np.int64))
-    return Subject(dataclasses.replace(checkpoint, hessians=hessians), predict, [row[1][0] for row in rows], text_bytes)
+    return Subject(checkpoint, predict, [row.targets[0] for row in rows], int(split.target_bytes.sum(dtype=np.int64)))
 
 
 def gpt2_shape(model: Any) -> dict[str, Any]:
@@ -94,7 +84,7 @@ def gpt2_hessians(model: Any, weights: Mapping[str, Tensor], rows: Tensor) -> di
     """What Trainer.calibrate measures, through hooks."""
     hessians = {tg.hessian_name(name): torch.zeros(w.size(1), w.size(1)) for name, w in weights.items()}
     hessians |= {f"{name}:output": torch.zeros(len(w), len(w)) for name, w in weights.items()}
-    hessians |= {f"{name}:input": torch.zeros(w.size(1), w.size(1)) for name, w in weights.items() if "value" in name}
+    hessians |= {f"{name}:input": torch.zeros(w.size(1), w.size(1)) for name, w in weights.items()}
     seen: list[tuple[list[str], Tensor, Tensor]] = []
     hooks = [
         module.register_forward_hook(lambda _, inputs, y, names=names: seen.append((names, inputs[0], y)))
@@ -113,10 +103,7 @@ def gpt2_hessians(model: Any, weights: Mapping[str, Tensor], rows: Tensor) -> di
         for (names, x, _), grad in zip(seen, grads, strict=True):
             tg.add_second_moment(hessians[names[0]], x)
             for name, part in zip(names, grad.chunk(len(names), -1), strict=True):
-                if f"{name}:input" in hessians:
-                    tg.add_weighted_moments(hessians[f"{name}:input"], hessians[f"{name}:output"], x, part)
-                else:
-                    tg.add_second_moment(hessians[f"{name}:output"], part)
+                tg.add_weighted_moments(hessians[f"{name}:input"], hessians[f"{name}:output"], x, part)
         seen.clear()
     for hook in hooks:
         hook.remove()
@@ -157,7 +144,7 @@ def distilgpt2(args: argparse.Namespace) -> Subject:
 
 # ---- The comparison --------------------------------------------------------------------------------------------------
 
-SUBJECTS = {"distilgpt2": distilgpt2, "ours": our_model}
+SUBJECTS = {"distilgpt2": distilgpt2, "scale": scale_model}
 CURVE = (2.0, 1.4, 0.7, 0.5)  # steps, relative to the published ones
 YARDSTICK_BITS = 3.5  # a weight: about what the published entries spend
 Point = dict[str, float]  # an artifact's size and what it loses
@@ -244,7 +231,7 @@ def compare(subject: Subject, curve: bool, sizes: Sequence[float]) -> Figures:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_proxy_options(parser)
+    add_scale_options(parser)
     parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
     parser.add_argument("--curve", action="store_true", help="also compare at four other sizes")
     parser.add_argument(

@@ -1,5 +1,6 @@
 """An estimate of a training step's time on one of eight H100s, from the counts. It leaves out communication."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import train_gpt as tg
@@ -11,6 +12,8 @@ LAUNCH_SECONDS = 2e-6  # between two kernels on the card; the host runs ahead
 # The mean number of keys that a query of FineWeb sees, by where documents are cut: the mean of position % cut + 1 over
 # the first 901 validation documents, in the official CaseOps tokens.
 KEYS_SEEN = {1024: 407, 2048: 649, 3072: 804}
+# By whether the layers are looped, the default model's counts. They hardly depend on the MLP's width or the context.
+DEFAULT_COUNTS = {False: {"pointwise_mib": 50604, "launches": 460}, True: {"pointwise_mib": 76114, "launches": 625}}
 
 
 def keys_seen(seq_len: int) -> float:
@@ -41,3 +44,15 @@ def estimate_ms(settings: tg.Settings, looped: bool, row_tokens: int, counts: Ma
     }
     seconds["total"] = sum(seconds.values())
     return {part: round(1000 * spent, 1) for part, spent in seconds.items()}
+
+
+def mean_step_ms(settings: tg.Settings) -> float:
+    """Over the stages of a training that ITERATIONS ends, for a model as wide and as deep as the default."""
+    stages = settings.stages
+    ends = [*(stage.start for stage in stages[1:]), 1]
+    mean = 0.0
+    for stage, end in zip(stages, ends, strict=True):
+        now = dataclasses.replace(settings, train=dataclasses.replace(settings.train, train_seq_len=stage.seq_len))
+        step = estimate_ms(now, stage.looped, settings.train.micro_batch_tokens, DEFAULT_COUNTS[stage.looped])
+        mean += (end - stage.start) * step["total"]
+    return mean

@@ -113,7 +113,7 @@ class Checkout:
     def install(self):
         """Always at one path and with the files' own times, since numba's cache goes by both."""
         shutil.rmtree(self.folder, ignore_errors=True)
-        for name in ("golf", "benchmarks", "records", "Makefile", "pyproject.toml", "requirements.txt"):
+        for name in ("golf", "benchmarks", "check_cuda", "records", "Makefile", "pyproject.toml", "requirements.txt"):
             copy(ROOT / name, self.folder / name)
         for script in ROOT.glob("*.py"):
             copy(script, self.folder / script.name)

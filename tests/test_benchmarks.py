@@ -17,12 +17,14 @@ OPTIONS = {
     "contest_size.py schedule": "--draws 1",
     "contest_size.py scorers": "--tokens 3000",
     "fingerprint.py": "",
-    "quantization.py": "--gpt2-layers 1 --gpt2-calibration-docs 1 --gpt2-docs 1 --bits 3.06",
+    "quantization.py": "--gpt2-layers 1 --gpt2-calibration-docs 1 --gpt2-docs 1 --bits 3.06 --vocab-size 400 --docs 2",
+    "scale_model.py": "--vocab-size 400 --docs 3",
     "scoring.py entries": "--docs 2",
     "scoring.py mixer": f"--model {GPT2} --tokens 300",
     "speed.py": "--docs 2 --rounds 1",
 }
 VARIABLES = {"fingerprint.py": {"VE_LAYERS": 1}, "contest_size.py scorers": {"MIXER_ENABLED": 1, "PPM_ENABLED": 1}}
+VARIABLES["scale_model.py"] = {"QUANTIZER": ""}  # each arm has its own
 COMMANDS = [command for command in RUNNABLE if benchmark_of(command)]
 
 
@@ -64,5 +66,9 @@ def test_it_runs_and_ends_with_its_figures(checkout, command):
         assert figures["ttt_exact"]["gain_share"] == pytest.approx(1, abs=0.01)
     if name == "scoring.py mixer":  # the gains are the real mixer's only if its inputs are
         assert figures["shortcut_error"] < 0.05
+    if name == "scale_model.py":
+        assert 0.99 < figures["record"]["model_bytes"] / figures["pr2135"]["model_bytes"] <= 1
+        gain = figures["pr2135_final"][0] - figures["record_final"][0]
+        assert figures["gain_over_pr2135_final"][0] == pytest.approx(gain, abs=2e-5)
     if "distilgpt2" in command:
         assert 0 < figures["kl_ratio"] < 1
