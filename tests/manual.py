@@ -105,7 +105,7 @@ class Checkout:
         self.environ = {name: text for name, text in os.environ.items() if name not in tg.DECLARED} | TINY
         self.environ |= {"PATH": f"{self.folder}/.venv/bin:{os.environ['PATH']}", "PYTHONPATH": self.folder}
         tokenizer = home / "data" / "datasets" / "own_text" / "tokenizer.model"
-        self.environ |= {"TRAIN": train, "VAL": home / "val.jsonl", "SP": tokenizer}
+        self.environ |= {"TRAIN": train, "MORE": "", "VAL": home / "val.jsonl", "SP": tokenizer}
         self.install()
         self.run("python prepare_caseops_data.py --docs $TRAIN --val $VAL --vocab-size 400 --workers 1 --out ../data")
         self.reset().run("ARTIFACT_DIR=../run python train_gpt.py")
