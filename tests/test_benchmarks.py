@@ -24,7 +24,7 @@ OPTIONS = {
     "speed.py": "--docs 2 --rounds 1",
 }
 VARIABLES = {"fingerprint.py": {"VE_LAYERS": 1}, "contest_size.py scorers": {"MIXER_ENABLED": 1, "PPM_ENABLED": 1}}
-VARIABLES["scale_model.py"] = {"QUANTIZER": ""}  # each arm has its own
+VARIABLES["scale_model.py"] = {"QUANTIZER": "", "ITERATIONS": 20}  # each arm's own quantiser, and a cap that binds
 COMMANDS = [command for command in RUNNABLE if benchmark_of(command)]
 
 
