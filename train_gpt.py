@@ -5285,6 +5285,9 @@ class TTTCompiler:
         if score.ttt_uses_kv_cache:  # keys from the cache make another graph
             longer = min(window, 2 * uncached)
             steps.append((rows, longer, longer - uncached))
+        # In torch 2.11, attention's backward pass has one graph for multiples of 8 tokens, and one for other lengths.
+        of_other_kind = max(2, uncached - (uncached % 8 or 1))
+        steps.append((rows, of_other_kind, min(chunk_size, of_other_kind)))
 
         def take_step(documents: int, read: int, scored: int) -> None:
             ids = torch.zeros(documents, read, dtype=torch.long, device=evaluator.runtime.device)
@@ -5430,7 +5433,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-UP_TILINGS = {False: Tiling(128, 256, 64, 8, 3), True: Tiling(128, 128, 64, 8, 4)}  # by BACKWARD
+UP_TILINGS = {False: Tiling(128, 256, 64, 8, 3), True: Tiling(128, 256, 32, 8, 4)}  # by BACKWARD
 
 
 def operator(name: str, schema: str) -> Callable[[Any], Any]:
