@@ -66,6 +66,23 @@ def test_the_check_of_compiled_ttt_meets_other_sizes_than_its_first(monkeypatch)
     assert shapes[0][0] != shapes[-1][0] and shapes[0][1] != shapes[-1][1]
 
 
+@pytest.mark.parametrize("window", [64, 61])
+def test_the_warm_up_compiles_for_lengths_of_both_alignments(window):
+    """Inductor guards on that in torch 2.11, where a run on a GPU would otherwise be refused."""
+    settings = settings_for(VOCAB_SIZE=50, **TINY | {"TTT_EVAL_SEQ_LEN": window})
+    evaluator = tg.Evaluator(random_model(settings), True, settings, cpu_runtime(settings), [])
+    compiled_for = set()
+
+    def layer_that_notes(layer, x, *others):
+        if not torch._dynamo.config.error_on_recompile:
+            compiled_for.add(x.size(1) % 8 == 0)
+        return layer(x, *others)
+
+    evaluator.compiler.enabled, evaluator.compiler.layer = True, layer_that_notes
+    assert not evaluator.compiler.warm_up(evaluator)
+    assert compiled_for == {True, False}
+
+
 def short_documents(count):
     return split_of(tg.synthetic_tokens(5 * count + 1, 50, document_length=5))
 

@@ -1,4 +1,4 @@
-"""Our own attention for Hopper GPUs, which ATTENTION_KERNEL=triton switches on. It has never been timed on one.
+"""Our own attention for Hopper GPUs, which ATTENTION_KERNEL=triton switches on. On an H200 it fails its check.
 
 A run executes this file as a part of its own script, and counts its bytes. So it imports nothing from golf, and it
 imports Triton only when asked, so that the counted script still opens on a machine that lacks it.
