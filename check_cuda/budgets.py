@@ -18,7 +18,7 @@ class Budget(NamedTuple):
 
 TWO_LAYERS = {"NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 0, "MLP_MULT": 4}
 BUDGETS = (
-    Budget({}, 76114, 27714, 38),
+    Budget({}, 75900, 27336, 38),
     Budget(TWO_LAYERS, 9359, 3140, 38),
     Budget(TWO_LAYERS | {"ATTENTION_KERNEL": "flash"}, 9359, 3146, 38),
 )

@@ -13,7 +13,7 @@ LAUNCH_SECONDS = 2e-6  # between two kernels on the card; the host runs ahead
 # the first 901 validation documents, in the official CaseOps tokens.
 KEYS_SEEN = {1024: 407, 2048: 649, 3072: 804}
 # By whether the layers are looped, the default model's counts. They hardly depend on the MLP's width or the context.
-DEFAULT_COUNTS = {False: {"pointwise_mib": 50604, "launches": 460}, True: {"pointwise_mib": 76114, "launches": 625}}
+DEFAULT_COUNTS = {False: {"pointwise_mib": 50364, "launches": 518}, True: {"pointwise_mib": 75900, "launches": 701}}
 
 
 def keys_seen(seq_len: int) -> float:
