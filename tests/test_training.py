@@ -163,7 +163,7 @@ def test_warm_up_leaves_no_state():
 
 
 def test_hessians_sum_over_a_layers_visits():
-    trainer = make_trainer(GPTQ_CALIBRATION_BATCHES=2, QUANTIZER="int6")
+    trainer = make_trainer(GPTQ_CALIBRATION_BATCHES=2, QUANTIZER="int6", MLP_GATE_ENABLED=0)
     hessians, batches = trainer.calibrate([random_stream(999)], 0, trainer.model.config.visits(True), lambda: False)
     assert batches == 2 and len(hessians) == 1 + 4 * 11
     # A normed input has a mean square of 1, which layer n divides by n + 1.
