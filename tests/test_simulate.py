@@ -60,7 +60,7 @@ def test_a_cpu_tensor_in_a_collective_fails(tmp_path, data):
 
 @needs_cuda_build
 def test_a_gradient_that_is_wrong_only_when_compiled_fails(tmp_path, data):
-    right = "recompute_in_backward(rotate, use_reentrant=False)"
+    right = "recompute_in_backward(work, use_reentrant=False)"
     done = simulate(tmp_path, data, SOURCE.replace(right, f"{right}.detach()"), NARROW | {"TTT_ENABLED": "0"})
     assert done.returncode == 1 and "error: gradients_looped_0 is" in done.stderr, done.stdout + done.stderr
 
