@@ -66,9 +66,14 @@ def cached_tensors(path: Path, make: Callable[[], dict[str, Tensor]]) -> dict[st
     return torch.load(path, mmap=True)
 
 
+def content_hashes(path: Path) -> list[str]:
+    """Of a file, or of a folder's files. A copy of the text then finds what took an hour to train."""
+    return [tg.sha256(file.read_bytes()) for file in sorted([path, *path.rglob("*")]) if file.is_file()]
+
+
 def prepared_data(args: argparse.Namespace, *more_options: object) -> Path:
     options = ["--docs", *args.train, "--val", *args.val, *more_options]
-    folder = cache_path("data", [(x.resolve(), x.stat().st_mtime) if isinstance(x, Path) else x for x in options])
+    folder = cache_path("data", [content_hashes(x) if isinstance(x, Path) else x for x in options])
     if not any(folder.glob("datasets/[!.]*/manifest.json")):
         run_script("prepare_caseops_data.py", *options, "--out", folder)
     return folder

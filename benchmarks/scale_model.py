@@ -19,7 +19,7 @@ from common import Figures, add_text_options, cache_path, prepared_data, report,
 import train_gpt as tg
 from check_cuda.cost import mean_step_ms
 from golf.reporting.intervals import ratio_interval
-from golf.runs import Run
+from golf.runs import Run, parse_settings
 
 CONTEXT_DIVISOR = 12
 PHASE_SHARE = 0.05  # of the documents, as in the contest
@@ -49,16 +49,12 @@ def scale_data(args: argparse.Namespace) -> Path:
     return prepared_data(args, "--vocab-size", args.vocab_size, "--case-marker", "apart")
 
 
-def full_size(arm: str) -> tg.Settings:
-    return tg.make_settings(tg.requested_variables(ARMS[arm]))
-
-
 def scaled_variables(arm: str, data: Path) -> dict[str, str]:
     """`record` reads the text once, and another arm takes the steps that fit into the same time on H100s.
 
     The environment's variables win, and its presets follow the arm's.
     """
-    full = full_size(arm)
+    full = parse_settings(ARMS[arm])
     dataset = tg.open_dataset(tg.RunSettings(data_path=str(data)))
     text = dataset.training_text(tg.settle_settings({}, None, dataset).model.fusion)
     one_pass = sum(map(len, text)) / SMALL["TRAIN_BATCH_TOKENS"]
@@ -66,7 +62,7 @@ def scaled_variables(arm: str, data: Path) -> dict[str, str]:
     scaled = {
         **ARMS[arm],
         **SMALL,
-        "ITERATIONS": int(one_pass * mean_step_ms(full_size("record")) / mean_step_ms(full)),
+        "ITERATIONS": int(one_pass * mean_step_ms(parse_settings(ARMS["record"])) / mean_step_ms(full)),
         "TRAIN_SEQ_SCHEDULE": ",".join(f"{tokens // CONTEXT_DIVISOR}@{until}" for tokens, until in earlier) or 0,
         "TRAIN_SEQ_LEN": last // CONTEXT_DIVISOR,
         "EVAL_SEQ_LEN": full.score.eval_seq_len // CONTEXT_DIVISOR,
@@ -80,7 +76,7 @@ def scaled_variables(arm: str, data: Path) -> dict[str, str]:
 def trained(arm: str, seed: int, data: Path) -> Path:
     """The run's folder. A training that was stopped continues."""
     variables = scaled_variables(arm, data)
-    training = tg.make_settings(tg.requested_variables(variables)).variables("model", "train")
+    training = parse_settings(variables).variables("model", "train")
     folder = cache_path(f"scale-{arm}", data, seed, training)
     if not (folder / "result.json").exists():
         run_script(
@@ -112,18 +108,18 @@ class Scored(NamedTuple):
 def scored(arm: str, args: argparse.Namespace, model_bytes: int) -> Scored:
     data = scale_data(args)
     variables = scaled_variables(arm, data)
-    script = tg.counted_script(tg.make_settings(tg.requested_variables(variables)).optional_files)
+    script = tg.counted_script(parse_settings(variables).optional_files)
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = Path(scratch, "checkpoint.pt")
         checkpoint.write_bytes(tg.encode_checkpoint(recalibrated(trained(arm, args.seed, data), data)))
         export = {"EXPORT_CHECKPOINT": checkpoint, "SUBMISSION_SIZE_CAP": len(script.packed) + model_bytes}
         scoring = {"VAL_DOCS": args.docs, "PHASED_TTT_PREFIX_DOCS": math.ceil(PHASE_SHARE * args.docs)}
         run_script("train_gpt.py", **scoring | variables | export, ARTIFACT_DIR=Path(scratch, "run"))
-        result = Run.open(Path(scratch, "run")).result
-        documents = dict(np.load(Path(scratch, "run", "documents.npz")))
-    stages = {"prequant": "prequant", "quantized": "quantized", "ttt": "control", "final": result["scorer"]}
-    nats = {stage: documents[name] for stage, name in stages.items()}
-    return Scored(result, nats | {"quantization_loss": nats["quantized"] - nats["prequant"]}, documents["bytes"])
+        run = Run.open(Path(scratch, "run"))
+        stages = {"prequant": "prequant", "quantized": "quantized", "ttt": "control", "final": run.result["scorer"]}
+        nats = {stage: run.documents(scorer)[0] for stage, scorer in stages.items()}
+        _, text_bytes = run.documents("control")
+    return Scored(run.result, nats | {"quantization_loss": nats["quantized"] - nats["prequant"]}, text_bytes)
 
 
 def bpb_with_interval(nats: np.ndarray, text_bytes: np.ndarray) -> list[float]:
@@ -138,6 +134,7 @@ def describe(name: str, arm: Scored) -> Figures:
     size = {key: arm.result[key] for key in ("steps", "model_bytes")}
     size |= {"weights": weights, "embedding_share": round(math.prod(shapes["embedding"]) / weights, 3)}
     size |= {"bits": round(8 * size["model_bytes"] / weights, 3), "train_seconds": round(arm.result["train_seconds"])}
+    size["estimated_h100_step_ms"] = round(mean_step_ms(parse_settings(ARMS[name])), 1)  # at full size
     return {name: size} | {f"{name}_{stage}": bpb_with_interval(x, arm.text_bytes) for stage, x in arm.nats.items()}
 
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from check_cuda.cost import DEFAULT_COUNTS
+
 SLACK = 0.03
 TORCH = "2.9.1"  # another release fuses differently
 
@@ -18,7 +20,7 @@ class Budget(NamedTuple):
 
 TWO_LAYERS = {"NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 0, "MLP_MULT": 4}
 BUDGETS = (
-    Budget({}, 75900, 27336, 38),
+    Budget({}, DEFAULT_COUNTS[True]["pointwise_mib"], 27336, 38),
     Budget(TWO_LAYERS, 9359, 3140, 38),
     Budget(TWO_LAYERS | {"ATTENTION_KERNEL": "flash"}, 9359, 3146, 38),
 )
