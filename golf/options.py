@@ -25,8 +25,8 @@ def document_numbers(text: str) -> list[int]:
     return list(dict.fromkeys(map(int, text.split(","))))
 
 
-def add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run's folder, or a seed's in a record; its script is executed")
+def add_run_arguments(parser: argparse.ArgumentParser, of_record: str = "a seed's in a record") -> None:
+    parser.add_argument("run", metavar="RUN", help=f"a run's folder, or {of_record}; its script is executed")
     add_data_arguments(parser)
 
 
@@ -90,7 +90,7 @@ def decode(parser: argparse.ArgumentParser) -> None:
 
 
 def audit(parser: argparse.ArgumentParser) -> None:
-    add_run_arguments(parser)
+    add_run_arguments(parser, of_record="a record, or one seed's folder in it")
     add_seed_argument(parser)
     parser.add_argument("--controls", action="store_true", help="audit three invalid scorers instead, which must fail")
     parser.add_argument(

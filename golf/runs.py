@@ -82,6 +82,10 @@ def stored_fusion(settings: Mapping[str, Any]) -> tg.MarkerFusion:
     return parse_settings({name: settings[name] for name in names}).model.fusion
 
 
+def is_record(folder: Path) -> bool:
+    return (folder / "package_size.json").exists()
+
+
 @dataclass(frozen=True)
 class Run:
     """A finished run."""
@@ -208,7 +212,7 @@ class Run:
     def record(self) -> Path | None:
         """The record that it is a seed of."""
         parent = self.folder.resolve().parent
-        return parent if (parent / "package_size.json").exists() else None
+        return parent if is_record(parent) else None
 
     def find(self, name: str) -> Path | None:
         """A file of the run. A record keeps some beside its seeds' folders."""

@@ -46,7 +46,8 @@ def test_the_gain_and_its_p_are_those_of_compare(golf, arm):
     claim = entry["baseline"]
     assert list(claim["seed_bpbs"].values()) == pytest.approx(BASE) and f"seed 3 scores {BASE[2]:.5f}." in readme
     assert (claim["gain_bpb"], f"{claim['p_value']:.3g}", claim["rule_met"]) == (pytest.approx(0.0052), enough, True)
-    assert "ACME" not in readme + json.dumps(entry)
+    assert not any(b"ACME" in path.read_bytes() for path in Path("out").rglob("*.*"))
+    assert f"paired p: {any_gain} for any gain, {enough} for" in golf("compare", "out/baseline", "out")
 
 
 def test_no_gain_is_claimed_without_a_verdict(golf, arm):
@@ -54,6 +55,7 @@ def test_no_gain_is_claimed_without_a_verdict(golf, arm):
     said, readme, entry = recorded(golf, arm("idea", IDEA), "--baseline", *Path().glob("records/*/*/*.log"))
     assert "A has one seed" in said and "is the record 2026-04-01_Theirs" in readme and "no gain is claimed" in readme
     assert not {"gain_bpb", "p_value", "rule_met"} & entry["baseline"].keys()
+    assert not Path("out/baseline").exists()
 
 
 @pytest.fixture

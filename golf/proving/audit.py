@@ -1,23 +1,26 @@
-"""Probe the code that trained and scored a run for the faults behind phantom scores, and write RUN/audit.json."""
+"""Probe the code that trained and scored a run for the faults behind phantom scores, and write RUN/audit.json.
+Given a record, check its submission.json too, and probe each seed that has its model."""
 
 import argparse
 import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 
 import train_gpt as tg
 from golf.options import CONTROL_TARGETS, RESCORED_TARGETS
 from golf.proving import controls, files
+from golf.proving.claims import claim_verdicts
 from golf.proving.entry import describe, refuse_other_releases
 from golf.proving.held_out import HeldOut
 from golf.proving.offers import MASS_LIMIT, Offers
 from golf.proving.rescoring import rescore
 from golf.proving.stream import probe_stream
 from golf.proving.subject import LossyFusion, Subject
-from golf.runs import AUDIT_FORMAT, Run
+from golf.runs import AUDIT_FORMAT, Run, find_runs, is_record
 from golf.stored import json_bytes
 from golf.tables import Verdict, verdict_table
 
@@ -78,9 +81,7 @@ def check_files(audited: Run) -> None:
         )
 
 
-def run(args: argparse.Namespace) -> int:
-    if args.controls:
-        return controls.demonstrate(Subject.open(args), args.tokens or CONTROL_TARGETS, args.seed)
+def audit_run(args: argparse.Namespace) -> bool:
     audited = Run.open(args.run)
     refuse_other_releases(audited)
     seconds: dict[str, float] = {}
@@ -110,4 +111,29 @@ def run(args: argparse.Namespace) -> int:
         tg.write_whole(path, json_bytes(audit))
     written = "the record is unchanged" if audited.record else path
     print(f"The audit {'passed' if passed else 'FAILED'}, with --seed {args.seed}: {written}")
-    return 0 if passed else 1
+    return passed
+
+
+def audit_record(args: argparse.Namespace) -> bool:
+    runs = find_runs([args.run])
+    probed = [each for each in runs if each.find("model.golf")]
+    if not probed:
+        raise tg.UserError(f"{args.run} holds no model to probe. Record it with --weights, or audit the runs.")
+    verdicts = guarded("submission", lambda: claim_verdicts(Path(args.run), runs))
+    print(verdict_table(verdicts))
+    passed = all(verdict.passed for verdict in verdicts)
+    for each in runs:
+        if each in probed:
+            print(f"\n{each.folder}:")
+            passed &= audit_run(argparse.Namespace(**vars(args) | {"run": each.folder}))
+        else:
+            print(f"\nnote: {each.folder} has no model.golf, so only its figures were checked.")
+    print(f"\nThe record {'passed' if passed else 'FAILED'}. Seeds probed: {len(probed)} of {len(runs)}.")
+    return passed
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.controls:
+        return controls.demonstrate(Subject.open(args), args.tokens or CONTROL_TARGETS, args.seed)
+    audit = audit_record if is_record(Path(args.run)) else audit_run
+    return 0 if audit(args) else 1

@@ -8,8 +8,10 @@ from golf import contest
 from golf.reporting.changes import ABSENT, changed_settings
 from golf.reporting.compare import Comparison, code_hashes
 from golf.reporting.privacy import public
-from golf.reporting.sides import Side, open_side, side_of_runs
+from golf.reporting.sides import Side, side_of_runs
 from golf.runs import Run
+
+BASELINE_FOLDER = "baseline"  # in a record
 
 
 def describe(baseline: Side, own: Run) -> str:
@@ -33,16 +35,15 @@ def describe(baseline: Side, own: Run) -> str:
     return f"{script}, with {', '.join(differences) or 'the same settings'}"
 
 
-def claim(runs: Sequence[Run], baseline: str, name: str | None) -> dict[str, Any]:
-    """For submission.json. Without a verdict it has no gain and no p, and the user is told why."""
-    comparison = Comparison.of(open_side(baseline), side_of_runs("the record", runs))
+def claimed_figures(comparison: Comparison) -> dict[str, Any]:
+    """Without a verdict there is no gain and no p."""
     scores = comparison.a.scores
-    stated = {"name": name or describe(comparison.a, runs[0]), "val_bpb": scores.mean, "seed_count": scores.seeds}
+    stated = {"val_bpb": scores.mean, "seed_count": scores.seeds}
     if comparison.objection:
-        print(f"note: The record (B) claims no gain over the baseline (A). {comparison.objection}")
         return stated | {"test": None}
     return stated | {
         "test": comparison.test,
+        "scorer": comparison.a.scorer if comparison.a.runs else None,  # set if the record holds the baseline's runs
         "seed_bpbs": {str(seed): bpb for seed, bpb in comparison.a.by_seed().items()},  # empty for another entry
         "gain_bpb": comparison.gain,
         "gain_nats": comparison.gain * comparison.nats_per_bpb,
@@ -52,3 +53,11 @@ def claim(runs: Sequence[Run], baseline: str, name: str | None) -> dict[str, Any
         "significance": contest.SIGNIFICANCE,
         "rule_met": comparison.meets_rule,
     }
+
+
+def claim(runs: Sequence[Run], baseline: Side, name: str | None) -> dict[str, Any]:
+    """For submission.json."""
+    comparison = Comparison.of(baseline, side_of_runs("the record", runs))
+    if comparison.objection:
+        print(f"note: The record (B) claims no gain over the baseline (A). {comparison.objection}")
+    return {"name": name or describe(baseline, runs[0])} | claimed_figures(comparison)

@@ -19,9 +19,10 @@ import train_gpt as tg
 from golf import contest
 from golf.comparable import objections
 from golf.preparing.recipe import read_recipe
-from golf.reporting.baseline import claim
+from golf.reporting.baseline import BASELINE_FOLDER, claim
 from golf.reporting.privacy import public
 from golf.reporting.record_readme import readme, techniques
+from golf.reporting.sides import Side, open_side
 from golf.reporting.stock import departures
 from golf.runs import Run, find_runs
 from golf.stored import json_bytes, read_json
@@ -58,16 +59,37 @@ def non_record_reasons(runs: Sequence[Run], non_record: bool) -> list[str]:
     return reasons or ["It was entered with --non-record."] * non_record
 
 
-def describe(runs: Sequence[Run], args: argparse.Namespace) -> dict[str, Any]:
-    """The content of submission.json. Sizes and times are the worst seed's."""
+def run_figures(runs: Sequence[Run]) -> dict[str, Any]:
+    """The part of submission.json that follows from the results alone. Sizes and times are the worst seed's."""
+    first = runs[0].result
+
+    def column(name: str) -> list[Any]:
+        return [run.result[name] for run in runs]
+
+    return {
+        "val_bpb": statistics.fmean(column("val_bpb")),
+        "val_bpb_std": statistics.stdev(column("val_bpb")) if len(runs) > 1 else None,
+        "val_loss": statistics.fmean(column("val_loss")),
+        "scorer": first["scorer"],
+        "bytes_total": max(column("artifact_bytes")),
+        "bytes_code": first["code_bytes"],
+        "train_seconds": None if None in column("train_seconds") else max(column("train_seconds")),
+        "eval_seconds": max(column("eval_seconds")),
+        "hardware": "; ".join(dict.fromkeys(column("hardware"))),
+        **{name: first[name] for name in ("code_sha256", *DATA_FIELDS)},
+        **{name: first.get(name) for name in CHAIN_FIELDS},
+        "seeds": [run.seed for run in runs],
+        "seed_results": {str(run.seed): {name: run.result[name] for name in SEED_FIELDS} for run in runs},
+    }
+
+
+def describe(runs: Sequence[Run], baseline: Side | None, args: argparse.Namespace) -> dict[str, Any]:
+    """The content of submission.json."""
     first, reasons = runs[0], non_record_reasons(runs, args.non_record)
     author = args.author or first.settings.get("SUBMISSION_AUTHOR", "")
     github_id = args.github_id or first.settings.get("SUBMISSION_GITHUB_ID", "")
     if not reasons and not (author and github_id):
         raise tg.UserError("A contest record names its author. Pass --author and --github-id.")
-
-    def column(name: str) -> list[Any]:
-        return [run.result[name] for run in runs]
 
     summary = "; ".join(techniques(first))
     software = first.result["software"]
@@ -80,24 +102,12 @@ def describe(runs: Sequence[Run], args: argparse.Namespace) -> dict[str, Any]:
         "technique_summary": summary,
         "track": OTHER_TRACK if reasons else CONTEST_TRACK,
         "non_record_reasons": reasons,
-        "val_bpb": statistics.fmean(column("val_bpb")),
-        "val_bpb_std": statistics.stdev(column("val_bpb")) if len(runs) > 1 else None,
-        "val_loss": statistics.fmean(column("val_loss")),
-        "baseline": claim(runs, args.baseline, args.baseline_name) if args.baseline else None,
-        "scorer": first.result["scorer"],
-        "bytes_total": max(column("artifact_bytes")),
-        "bytes_code": first.result["code_bytes"],
-        "train_seconds": None if None in column("train_seconds") else max(column("train_seconds")),
-        "eval_seconds": max(column("eval_seconds")),
-        "hardware": "; ".join(dict.fromkeys(column("hardware"))),
+        **run_figures(runs),
+        "baseline": claim(runs, baseline, args.baseline_name) if baseline else None,
         "pytorch_version": software["torch"],
         "cuda_version": None if software.get("cuda") == "none" else software.get("cuda"),
         "audited": not any(map(contest.audit_faults, runs)),
-        **{name: first.result[name] for name in ("code_sha256", *DATA_FIELDS)},
-        **{name: first.result.get(name) for name in CHAIN_FIELDS},
         "caveats": first.caveats(),
-        "seeds": [run.seed for run in runs],
-        "seed_results": {str(run.seed): {name: run.result[name] for name in SEED_FIELDS} for run in runs},
         "settings": public(first.recipe),  # one that a fork declared may be a path
     }
 
@@ -174,6 +184,17 @@ def seed_files(run: Run, weights: bool) -> dict[str, bytes]:
     return files
 
 
+def baseline_files(baseline: Side) -> dict[str, bytes]:
+    """What the gain and its p are worked out from, with the logs for `golf plot`."""
+    files = {}
+    for run in baseline.runs:
+        folder = f"{BASELINE_FOLDER}/seed{run.training_seed}"
+        files[f"{folder}/result.json"] = json_bytes(public(run.result))
+        if run.find("train.log"):
+            files[f"{folder}/train.log"] = public(run.log()).encode()
+    return files
+
+
 def gather_files(runs: Sequence[Run], entry: Mapping[str, Any], args: argparse.Namespace) -> dict[str, bytes]:
     first = runs[0]
     source, code = first.source(), first.code()
@@ -219,12 +240,15 @@ def run(args: argparse.Namespace) -> int:
         each.require_model()
     if objection := objections(runs).to_tests:
         raise tg.UserError(objection)
-    entry = describe(runs, args)
+    baseline = open_side(args.baseline) if args.baseline else None
+    entry = describe(runs, baseline, args)
     slug = re.sub(r"\W+", "_", entry["name"]).strip("_")[:60] or "entry"
     folder = args.out or Path("records", f"track_{entry['track']}", f"{entry['date']}_{slug}")
     if folder.exists() and any(folder.iterdir()):
         raise tg.UserError(f"{folder} is not empty. Choose another --name or --out.")
     files = gather_files(runs, entry, args)
+    if baseline and entry["baseline"]["test"]:
+        files |= baseline_files(baseline)
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:  # the folder appears whole
