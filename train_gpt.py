@@ -157,8 +157,8 @@ class RunSettings:
     )
     attention_kernel: str = setting(
         "auto",
-        "FlashAttention-3, torch's flash kernel or SDPA, of which auto takes the first that runs; or our own",
-        choices=("auto", "flash3", "flash", "sdpa", "triton"),
+        "FlashAttention-3, torch's flash kernel or SDPA, of which auto takes the first that runs",
+        choices=("auto", "flash3", "flash", "sdpa"),
     )
     triton_kernels: bool = setting(True, "On Hopper and later GPUs, fuse the MLP's activation and the loss")
     memory_gb: float = setting(
@@ -338,11 +338,7 @@ SCORE_NAMES = tuple(dict.fromkeys(name for kind in SCORERS for name in kind.name
 SCORER_SWITCHES = {name: next(kind.switch.lower() for kind in SCORERS if name in kind.names) for name in SCORE_NAMES}
 
 # What the default run does not use is in golf/optional/. A run counts such a file when its condition holds.
-OPTIONAL_FILES = {
-    "ATTENTION_KERNEL=triton": "triton_attention.py",
-    "QUANTIZER=int6": "int6.py",
-    **{kind.switch: kind.file for kind in SCORERS if kind.file},
-}
+OPTIONAL_FILES = {"QUANTIZER=int6": "int6.py", **{kind.switch: kind.file for kind in SCORERS if kind.file}}
 
 
 @dataclass(frozen=True)
@@ -894,6 +890,11 @@ def rms_norm(x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=2**-23)
 
 
+def inverse_rms(x: Tensor) -> Tensor:
+    """What rms_norm multiplies by, for a norm whose factor joins others."""
+    return torch.rsqrt(x.square().mean(-1, True) + 2**-23)
+
+
 def unstored(work: Callable[[], Tensor]) -> Tensor:
     """work(). Left to itself, the compiler would store its steps for the backward pass, in float32."""
     return recompute_in_backward(work, use_reentrant=False) if torch.compiler.is_compiling() else work()
@@ -908,7 +909,7 @@ def gated_norm(x: Tensor, gate: Tensor, bias: Tensor, gain: Tensor) -> Tensor:
     padding = (0, x.size(-1) - len(gate))  # in one shape, both sums fit into one kernel
     logit = unstored(lambda: F.pad(x[..., : len(gate)] * gate, padding).sum(-1, True)) + bias
     root_of_g = (F.logsigmoid(logit) / 2).exp()  # sqrt's slope would be infinite at a closed gate
-    scale = root_of_g * gain * torch.rsqrt(wide.square().mean(-1, True) + 2**-23)
+    scale = root_of_g * gain * inverse_rms(wide)
     return (wide * scale).to(x.dtype)
 
 
@@ -936,7 +937,7 @@ def norm_and_rotate(x: Tensor, gains: Tensor, rotary: Tensor, config: ModelSetti
     Whole heads are multiplied, by 1 and 0 where nothing rotates: split and joined, they would take several kernels.
     """
     wide = x.float()
-    scale = gains[:, None] * torch.rsqrt(wide.square().mean(-1, True) + 2**-23)
+    scale = gains[:, None] * inverse_rms(wide)
 
     def rotate() -> Tensor:
         cos, sin = rotary.chunk(2, -1)
@@ -983,15 +984,15 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True).transpose(1, 2)
 
 
-def reference_heads(
+def attention_heads(
     joint: Tensor,
     query_gain: Tensor,
     layout: AttentionLayout,
     rotary: Tensor,
     config: ModelSettings,
     xsa: bool,
-    attention: Callable[..., Tensor] = reference_attention,
-    kv_cache: KVCache | None = None,
+    attention: Callable[..., Tensor],
+    kv_cache: KVCache | None,
 ) -> Tensor:
     """All that lies between the attention's two products: from `joint` [B, T, joint_widths] to the heads [B, T, D]."""
     query_width, key_width, *other_widths = config.joint_widths
@@ -1042,7 +1043,6 @@ class Kernels(NamedTuple):
     """The parts of the model that have a faster form on a GPU. One is used only if it agrees with its reference."""
 
     attention: Callable[[Tensor, Tensor, Tensor, AttentionLayout], Tensor] = reference_attention
-    heads: Callable[..., Tensor] = reference_heads  # ATTENTION_KERNEL=triton has its own, which takes no KVCache
     mlp: Callable[[Tensor, Tensor, Tensor, ModelSettings], Tensor] = reference_mlp
     loss: Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]] = reference_loss
 
@@ -1148,11 +1148,7 @@ class Layer(nn.Module):
             joint = self.add_to_part(joint, -2, self.dense_gate_bias.to(x.dtype).expand(*x.shape[:2], -1))
 
         inputs = (joint, self.query_gain, shared.layout, shared.rotary, config, self.xsa)
-        if attached.kv_cache is None and self.kernels.heads is not reference_heads:
-            heads = self.kernels.heads(*inputs)
-        else:
-            heads = reference_heads(*inputs, self.kernels.attention, attached.kv_cache)
-
+        heads = attention_heads(*inputs, self.kernels.attention, attached.kv_cache)
         y = attached.product("attn_out", heads, matrices.attn_out)
         if "attn_out" in changes:
             # This adapter reads the sublayer's input, not the heads: it is a bypass around the attention.
@@ -2152,9 +2148,9 @@ def cost_hessians(checkpoint: Checkpoint, name: str) -> tuple[Tensor, Tensor]:
     if not is_measured_by_gradient(name):
         metadata = checkpoint.metadata
         visits = metadata.config.visits(metadata.looped).count(int(name.split(".")[1]))
-        unweighted = inputs * total / visits  # all that an older checkpoint has
+        weighted = checkpoint.hessians.get(f"{name}:input")  # which an older checkpoint lacks
         # H adds up the visits as if they were independent, but they meet the same errors with much the same inputs.
-        inputs = checkpoint.hessians.get(f"{name}:input", unweighted) * visits**0.5
+        inputs = (inputs * total / visits if weighted is None else weighted) * visits**0.5
     return damped(inputs, INPUT_DAMPING), damped(shares, OUTPUT_DAMPING)
 
 
@@ -4037,15 +4033,13 @@ class Runtime:
         self.has_tma = flash and info.capability >= 9  # Hopper's tensor memory accelerator, which up_kernel needs
         libraries = {"flash3": self.suits_flash3 and importable("flash_attn_interface"), "flash": flash, "sdpa": True}
         self.attention_kernels = [name for name, can_run in libraries.items() if can_run]  # fastest first
-        usable = self.attention_kernels + ["triton"] * self.has_tma
-        if run.attention_kernel not in ("auto", *usable):
+        if run.attention_kernel not in ("auto", *self.attention_kernels):
             advice = f" {flash3_advice()}" if self.suits_flash3 and run.attention_kernel == "flash3" else ""
-            raise UserError(
-                f"ATTENTION_KERNEL={run.attention_kernel} cannot run here. Use one of: {', '.join(usable)}.{advice}"
-            )
+            usable = ", ".join(self.attention_kernels)
+            raise UserError(f"ATTENTION_KERNEL={run.attention_kernel} cannot run here. Use one of: {usable}.{advice}")
         # The references, until choose_kernels has checked the fast ones.
         self.kernels = Kernels()
-        self.kernel_names = {"attention": "sdpa", "heads": "plain", "mlp": "plain", "loss": "plain"}
+        self.kernel_names = {"attention": "sdpa", "mlp": "plain", "loss": "plain"}
 
     @staticmethod
     def connect() -> torch.device:
@@ -5516,15 +5510,13 @@ KERNEL_TOLERANCE = 0.02  # of a result's norm: bfloat16 against float32
 def fast_kernel(part: str, name: str) -> Any:
     if part == "attention":
         return {"flash3": flash3_attention, "flash": flash_attention}[name]
-    return optional("triton_heads", "triton_attention.py")() if part == "heads" else triton_kernels()[part]
+    return triton_kernels()[part]
 
 
 def formula_mismatch(part: str, config: ModelSettings) -> str:
     """A Triton kernel has a formula of the model built in. A small change to it would hide in bfloat16's rounding."""
     x = torch.linspace(-4, 4, 1001)
     cap = config.logit_softcap
-    if part == "heads" and not optional("has_the_models_formula", "triton_attention.py")(config):
-        return "the model's reference_heads is not the kernel's"
     if part == "mlp" and not torch.allclose(activation(x, config), F.leaky_relu(x, 0.5).square(), atol=1e-6):
         return "the model's activation is not the kernel's"
     if part == "loss" and not torch.allclose(softcap(cap * x, cap) / cap, x.tanh(), atol=1e-6):
@@ -5553,8 +5545,6 @@ def kernel_test_cases(part: str, config: ModelSettings, tokens: int, runtime: Ru
     text = synthetic_tokens(tokens - 9, 99, document_length=min(tokens * 2 // 3, 1500))
     packed = shape.upload(shape.pack(text)[0], runtime).layout
     joint = random(1, tokens, sum(config.joint_widths))
-    if part == "heads":
-        return optional("heads_test_cases", "triton_attention.py")(joint, packed, config)
     # Parts of the joint product, so that they have its strides.
     qkv = [x.unflatten(-1, (-1, config.head_dim)) for x in joint.split(config.joint_widths, -1)[:3]]
     return [[*qkv, packed], [*qkv, AttentionLayout(packed.positions)]]
@@ -5601,12 +5591,7 @@ def choose_kernels(settings: Settings, runtime: Runtime) -> None:
     if asked == "auto" and runtime.suits_flash3 and "flash3" not in libraries:
         runtime.log(f"note: {flash3_advice()}")
     fused = ["triton"] if settings.run.triton_kernels and runtime.has_tma else []
-    candidates = {
-        "attention": [name for name in libraries if name != "sdpa"],
-        "heads": ["triton"] if asked == "triton" else [],
-        "mlp": fused,
-        "loss": fused,
-    }
+    candidates = {"attention": [name for name in libraries if name != "sdpa"], "mlp": fused, "loss": fused}
     for part, names in candidates.items():
         for name in names:
             mismatch = formula_mismatch(part, settings.model) or kernel_mismatch(part, name, settings.model, runtime)
@@ -5615,7 +5600,7 @@ def choose_kernels(settings: Settings, runtime: Runtime) -> None:
                 runtime.kernels = runtime.kernels._replace(**{part: fast_kernel(part, name)})
                 runtime.kernel_names[part] = name
                 break
-            if name == asked and part in ("attention", "heads"):
+            if name == asked:
                 raise UserError(f"ATTENTION_KERNEL={asked} cannot be used ({failure}). Unset it.")
             runtime.log(f"kernel_refused:{part}:{name} ({failure})")
 
@@ -5711,8 +5696,7 @@ def counted_script(optional_files: tuple[str, ...] = ()) -> CountedScript:
         if is_packed(source):
             raise UserError(f"This packed script was made without {missing[0]}. Run the readable train_gpt.py.")
         texts = [f"SPLICED_FILES: tuple[str, ...] = {(*SPLICED_FILES, *missing)!r}\n"]
-        for file in missing:  # the attention takes part in training, so it goes into the core
-            texts.insert(0 if file == "triton_attention.py" else len(texts), optional_source(file)[1])
+        texts += [optional_source(file)[1] for file in missing]
         source = SPLICE_POINT.sub(lambda _: "\n\n".join(texts), source.decode()).encode()
     packed = pack_script(source)
     core = SPLICE_POINT.split(unpack_script(packed))[0]

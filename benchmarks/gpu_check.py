@@ -6,7 +6,6 @@ demo corpus. The checks run in turn in one worker under torchrun, so that each g
 
 import argparse
 import faulthandler
-import functools
 import json
 import math
 import os
@@ -56,8 +55,6 @@ def check_kernels(bench: Bench) -> Distances:
     found = {}
     tokens = settings.train.train_batch_tokens // settings.train.micro_batches
     for part, kernel in runtime.kernels._asdict().items():
-        if part == "heads" and settings.run.attention_kernel != "triton":
-            continue
         reference = getattr(tg.Kernels(), part)
         name = f"{part}_{runtime.kernel_names[part]}"
         if runtime.on_gpu and kernel is reference:
@@ -66,8 +63,6 @@ def check_kernels(bench: Bench) -> Distances:
         fast = tg.outputs_and_gradients(kernel, arguments, runtime.train_dtype)
         found[name] = distance(fast, tg.outputs_and_gradients(reference, arguments, torch.float32)), 0.02
         arguments = tg.kernel_test_cases(part, settings.model, tokens, runtime)[0]
-        if part == "heads":  # what runs in its place
-            reference = functools.partial(reference, attention=runtime.kernels.attention)
         if runtime.on_gpu and part != "attention":
             reference = torch.compile(reference)
         found[f"{name}_ms"] = kernel_milliseconds(kernel, arguments, runtime.train_dtype), math.inf

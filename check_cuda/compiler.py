@@ -93,8 +93,7 @@ class Compiler:
         if namesakes := sum(other.partition(" #")[0] == name for other in self.graphs):
             name += f" #{namesakes + 1}"
 
-        own = self.kernels.compile_own(graph)
-        faults = counts.cpu_inputs(graph, [] if is_backward else sources) + own.faults
+        faults = counts.cpu_inputs(graph, [] if is_backward else sources) + self.kernels.compile_own(graph)
 
         def compile_kernel(kernel: str, source: str) -> Any:
             self.kernels.submit(name, kernel, source)
@@ -102,8 +101,6 @@ class Compiler:
 
         def load(lowering: Any, source: str) -> Any:
             code = self.graphs[name] = counts.describe_code(lowering, source)
-            code.further_launches = own.further_launches
-            code.own = own.traffic
             self.faults += [f"{name}: {fault}" for fault in faults + code.faults]
             module = codegen.load_module(lowering, source, META, compile_kernel)
             module.call = functools.partial(run_checked, name, module.call)

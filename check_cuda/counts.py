@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import sympy
@@ -34,9 +34,6 @@ class Code:
     external_calls: int  # products, attention and our own operators
     input_bytes: int  # of a backward graph, these are what the forward pass saved
     faults: list[str]
-    # Of our own operators: the launches beyond one a call, and their traffic beyond a product's or attention's.
-    further_launches: int = 0
-    own: list[Launch] = field(default_factory=list)
 
 
 def describe(node: fx.Node) -> str:

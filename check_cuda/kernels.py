@@ -2,9 +2,8 @@
 
 import logging
 import multiprocessing
-from collections.abc import Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
@@ -12,10 +11,8 @@ from torch import Tensor, fx
 from torch._inductor.codecache import PyCodeCache
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from check_cuda.counts import Launch
 from check_cuda.h100 import SHARED_MEMORY_BYTES
 from check_cuda.meta import META
-from check_cuda.traffic import heads_traffic
 
 OUR_OPERATORS = "golf"  # the namespace of the custom operators that launch train_gpt.py's kernels
 COMMON_NAME = "triton_kernel"
@@ -60,23 +57,6 @@ def example(node: fx.Node) -> Any:
     return torch.empty_strided(list(map(hint, x.shape)), list(map(hint, x.stride())), dtype=x.dtype, device=META)
 
 
-def own_traffic(operator: str, arguments: Sequence[Any]) -> list[Launch]:
-    """The MLP's kernel is a product, and the loss's belongs to the head's."""
-    if not operator.startswith("golf::heads"):
-        return []
-    joint, _, rotary, _, sizes, *_ = arguments
-    forward, backward = heads_traffic(joint.size(0) * joint.size(1), sizes, rotary.size(-1), joint.element_size())
-    return [Launch(forward if operator == "golf::heads" else backward, [], [], [operator])]
-
-
-class OwnKernels(NamedTuple):
-    """Of one graph."""
-
-    faults: list[str]
-    further_launches: int  # beyond one a call
-    traffic: list[Launch]
-
-
 class Kernels:
     """Every distinct kernel, compiled once. One worker keeps up, while its parent traces the next graph."""
 
@@ -92,8 +72,11 @@ class Kernels:
             label = f"{graph}: kernel does not compile: {name}"
             self.generated[source] = (label, self.pool.submit(compile_generated, source))
 
-    def compile_own(self, graph: fx.GraphModule) -> OwnKernels:
-        """Run our operators' real launch code on the graph's shapes, with Triton told to compile and not launch."""
+    def compile_own(self, graph: fx.GraphModule) -> list[str]:
+        """Run our operators' real launch code on the graph's shapes, with Triton told to compile and not launch.
+
+        It returns the faults.
+        """
         from triton import JITFunction
 
         launch = JITFunction.run
@@ -102,25 +85,18 @@ class Kernels:
             binary = launch(kernel, *arguments, **options | {"warmup": True})
             check_fits(binary.metadata.shared)
             self.own[binary.hash] = binary.name
-            launched.append(binary.name)
 
-        launched: list[str] = []
-        traffic: list[Launch] = []
-        calls = 0
         faults: dict[Any, str] = {}
         with mock.patch.object(JITFunction, "run", compile_only), unset_fake_temporarily():
             for node in graph.graph.nodes:
                 if getattr(node.target, "namespace", None) != OUR_OPERATORS or node.target in faults:
                     continue
                 body = torch._library.custom_ops.OPDEFS[node.target.name()]._init_fn
-                arguments: Any = fx.map_arg(node.args, example)
-                traffic += own_traffic(node.target.name(), arguments)
-                calls += 1
                 try:
-                    body(*arguments, **fx.map_arg(node.kwargs, example))
+                    body(*fx.map_arg(node.args, example), **fx.map_arg(node.kwargs, example))
                 except Exception as error:
                     faults[node.target] = f"kernel does not compile: {node.target.name()}: {cause(error)}"
-        return OwnKernels(list(faults.values()), len(launched) - calls, traffic)
+        return list(faults.values())
 
     def finish(self) -> list[str]:
         """Wait for the worker, and return its faults."""

@@ -27,8 +27,8 @@ def figures(*graphs: Code) -> dict[str, int]:
     kernels = sum(len(code.generated) for code in graphs)
     return {
         "kernels": kernels,
-        "launches": kernels + sum(code.external_calls + code.further_launches for code in graphs),
-        "pointwise_mib": round(sum(launch.bytes for code in graphs for launch in code.generated + code.own) / 2**20),
+        "launches": kernels + sum(code.external_calls for code in graphs),
+        "pointwise_mib": round(sum(launch.bytes for code in graphs for launch in code.generated) / 2**20),
     }
 
 
@@ -78,7 +78,7 @@ def table(graphs: Mapping[str, Code]) -> str:
 
 def kernel_list(code: Code) -> str:
     lines = []
-    for launch in code.generated + code.own:
+    for launch in code.generated:
         lines.append(f"{launch.bytes / 2**20:6.0f} MiB  {' '.join(launch.operators)}")
         if launch.reads or launch.writes:
             lines.append(f"{'':12}{' '.join(launch.reads)} -> {' '.join(launch.writes)}")

@@ -99,21 +99,18 @@ def fused_mlp(x, up, down, config):
 
 def test_a_backward_graph_that_fits_only_the_warm_ups_strides_fails(tmp_path):
     plant = """
-def reference_heads(joint, gain, layout, rotary, config, xsa, attention, kv_cache):
+def attention_heads(joint, gain, layout, rotary, config, xsa, attention, kv_cache):
     q, k, v = (x.unflatten(-1, (-1, config.head_dim)) for x in joint.split(config.joint_widths, -1)[:3])
     return attention(rms_norm(q), rms_norm(k), v, layout).flatten(2)
-Kernels.__new__.__defaults__ = (reference_attention, reference_heads, reference_mlp, reference_loss)
 """
     done = check(tmp_path, "ttt", plant, WITH_PADDED_STRIDES, **TWO_LAYERS, ATTENTION_KERNEL="flash")
     assert_fails(done, ("ttt one-lane layer backward: wrong layout", "expected size"))
 
 
-@pytest.mark.parametrize("stage", ["train", "ttt"])
-def test_the_key_value_cache_and_our_own_attention_compile(tmp_path, stage):
-    done = check(tmp_path, stage, ATTENTION_KERNEL="triton", TTT_RECOMPUTE="16")
+def test_the_key_value_cache_compiles(tmp_path):
+    done = check(tmp_path, "ttt", TTT_RECOMPUTE="16")
     assert done.returncode == 0, done.stderr
-    figures = json.loads(done.stdout.splitlines()[-1])
-    assert "key_grad_kernel" in figures["own_kernels"] or "ttt one-lane cached layer" in figures["ttt_visit"]
+    assert "ttt one-lane cached layer" in json.loads(done.stdout.splitlines()[-1])["ttt_visit"]
 
 
 def test_a_graph_break_fails(tmp_path):

@@ -14,7 +14,6 @@ from support import (
     STOP_AFTER_THREE_STEPS,
     cpu_runtime,
     finished_run,
-    hopper_runtime,
     launch,
     patched_script,
     planned_run,
@@ -103,24 +102,8 @@ def test_a_kernel_steps_aside_for_a_change_that_rounding_would_hide(monkeypatch,
     runtime = cpu_runtime(settings_for())
     runtime.has_tma = True
     tg.choose_kernels(settings_for(), runtime)
-    assert runtime.kernel_names == {
-        "attention": "sdpa",
-        "heads": "plain",
-        "mlp": "triton",
-        "loss": "triton",
-        part: "plain",
-    }
+    assert runtime.kernel_names == {"attention": "sdpa", "mlp": "triton", "loss": "triton", part: "plain"}
     assert f"kernel_refused:{part}:triton (the model's {function} is not" in capsys.readouterr().out
-
-
-def test_an_edit_to_attention_keeps_the_librarys_kernel_and_rules_out_our_own(monkeypatch):
-    monkeypatch.setattr(tg, "reference_heads", lambda *arguments, sound=tg.reference_heads: 1.001 * sound(*arguments))
-    settings = settings_for(PRESET="record")
-    runtime = hopper_runtime(monkeypatch, settings)
-    tg.choose_kernels(settings, runtime)
-    assert runtime.kernel_names == {"attention": "flash", "heads": "plain", "mlp": "triton", "loss": "triton"}
-    with pytest.raises(tg.UserError, match="the model's reference_heads is not the kernel's"):
-        tg.choose_kernels(settings_for(PRESET="record", ATTENTION_KERNEL="triton"), runtime)
 
 
 def test_a_parameter_that_only_scoring_uses_is_named_before_training(data, tmp_path, monkeypatch):

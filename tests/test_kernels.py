@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from support import cpu_runtime, finished_run, hopper_runtime, launch, patched_script, run_here, settings_for, split_of
 
 import train_gpt as tg
-from check_cuda.traffic import heads_traffic
 
 needs_triton = pytest.mark.skipif(not tg.importable("triton"), reason="Triton has no build for this platform")
 
@@ -50,145 +49,38 @@ def test_a_run_on_the_kernels_equals_a_plain_one_and_a_wrong_kernel_is_replaced(
 good = tg.triton_kernels()["loss"]
 tg.triton_kernels()["loss"] = lambda raw, targets, cap: good(raw, targets, cap / 2)
 """
-    options = {"DATA_PATH": data, "ATTENTION_KERNEL": "triton"}
     runs = {
-        name: finished_run(tmp_path / name, script=patched_script(tmp_path, patch), **options, **TINY)
+        name: finished_run(tmp_path / name, script=patched_script(tmp_path, patch), DATA_PATH=data, **TINY)
         for name, patch in (("fast", AS_IF_HOPPER), ("wrong", AS_IF_HOPPER + wrong))
     }
-    assert "heads:triton mlp:triton loss:triton" in runs["fast"].log and "kernel_refused" not in runs["fast"].log
+    assert "mlp:triton loss:triton" in runs["fast"].log and "kernel_refused" not in runs["fast"].log
     assert "mlp:triton loss:plain" in runs["wrong"].log and "kernel_refused:loss:triton (it is" in runs["wrong"].log
     plain = run_here(tmp_path / "plain", DATA_PATH=data, **TINY)
-    codes = [(run.folder / "train_gpt.packed.py").read_bytes() for run in (runs["fast"], plain)]
-    assert ["heads_kernel" in tg.unpack_script(code) for code in codes] == [True, False]
-    assert runs["fast"].result["core_sha256"] != plain.result["core_sha256"]  # it took part in the training
     for run in runs.values():
         assert run.losses == pytest.approx(plain.losses, abs=1e-4)
         assert run.result["val_bpb"] == pytest.approx(plain.result["val_bpb"], abs=2e-3)
 
 
-INTERPRETED_HEADS = """
-os.environ["TRITON_INTERPRET"] = "1"
-import torch
-heads = tg.fast_kernel("heads", "triton")
-torch.manual_seed(0)
-
-def case(lengths, rows=1, padding=0, xsa=True, **settings):
-    config = tg.ModelSettings(**{"model_dim": 64, "num_heads": 4, "num_kv_heads": 2} | settings)
-    width = sum(config.joint_widths)
-    joint = torch.randn(rows, sum(lengths), width + padding)[..., :width]
-    positions = torch.cat([torch.arange(length) for length in lengths])[None]
-    bounds = torch.tensor([0, *lengths, 0, 0]).cumsum(0).int() if len(lengths) > 1 else None
-    rotary = tg.rotary_table(config).float()[positions, None]
-    return [joint, 5 * torch.rand(config.num_heads), tg.AttentionLayout(positions, bounds), rotary, config, xsa]
-"""
-
-
-@needs_triton
-def test_the_heads_match_their_reference_at_every_kind_of_edge_and_never_read_ahead(tmp_path):
-    patch = """
-for arguments in (
-    case([1, 1, 62, 64, 200, 3, 1], padding=56),
-    case([131], rows=2, xsa=False, gated_attention=True, num_kv_heads=4, rope_dims=6),
-    case([70, 9], sparse_attn_gate_enabled=False, num_kv_heads=1),
-    case([1], rows=2),
-):
-    fast, plain = (tg.outputs_and_gradients(kernel, arguments, torch.float32) for kernel in (heads, tg.reference_heads))
-    torch.testing.assert_close(fast, plain, atol=2e-4, rtol=1e-4)
-joint, *others = case([40, 100])
-before = heads(joint, *others)
-joint[:, :40] *= -3
-joint[:, 91:] *= -3
-same = (heads(joint, *others) == before).all(2)[0]
-same[0] = False  # XSA leaves nothing of a first token, whatever it is
-print(*same.nonzero()[[0, -1], 0].tolist(), int(same.sum()))
-sys.exit()
-"""
-    done = launch(patched_script(tmp_path, INTERPRETED_HEADS + patch))
-    assert (done.returncode, done.stdout.split()) == (0, ["40", "90", "51"]), done.stderr
-
-
-@needs_triton
-def test_the_cuda_check_counts_the_bytes_that_the_heads_really_touch(tmp_path):
-    patch = """
-from triton.runtime import interpreter
-touched = set()
-launches = [0]
-
-def watch(name, mask_at):
-    sound = getattr(interpreter.InterpreterBuilder, name)
-    def watched(builder, pointers, *others):
-        size = pointers.get_element_ty().primitive_bitwidth // 8
-        addresses = pointers.data[others[mask_at].data.astype(bool)].tolist()
-        touched.update((launches[0], name, address, size) for address in addresses)
-        return sound(builder, pointers, *others)
-    setattr(interpreter.InterpreterBuilder, name, watched)
-
-watch("create_masked_load", 0)
-watch("create_masked_store", 1)
-sound_launch = interpreter.GridExecutor.__call__
-def launch(*arguments, **options):
-    launches[0] += 1
-    return sound_launch(*arguments, **options)
-interpreter.GridExecutor.__call__ = launch
-tg.outputs_and_gradients(heads, case([40, 24], model_dim=256), torch.float32)
-print(launches[0], sum(size for *_, size in touched))
-sys.exit()
-"""
-    done = launch(patched_script(tmp_path, INTERPRETED_HEADS + patch))
-    assert done.returncode == 0, done.stderr
-    launches, moved = map(int, done.stdout.split())
-    of_any_attention = 64 * 4 * (6 * 256 + 6 * 128)  # q and the heads, k and v: twice, and their gradients
-    counted = sum(heads_traffic(64, [2, 2, 64, 1], rope_dims=16, itemsize=4))
-    assert launches == 4 and counted == pytest.approx(moved - of_any_attention, rel=0.005)
-
-
-@needs_triton
-def test_the_packed_script_holds_our_attention_and_runs_it_alone(tmp_path):
-    packed = tmp_path / "packed.py"
-    packed.write_bytes(tg.counted_script(("triton_attention.py",)).packed)
-    patch = f"""
-os.environ["TRITON_INTERPRET"] = "1"
-import torch
-from golf.proving.entry import load_script
-script = load_script(open({str(packed)!r}, "rb").read())
-script.optional_source = None
-runtime = script.Runtime(script.RunSettings(dtype="float32"), torch.device("cpu"))
-config = script.ModelSettings(model_dim=32, num_heads=2, num_kv_heads=1)
-arguments = script.kernel_test_cases("heads", config, 30, runtime)[0]
-print(torch.allclose(script.fast_kernel("heads", "triton")(*arguments), script.reference_heads(*arguments), atol=1e-4))
-sys.exit()
-"""
-    done = launch(patched_script(tmp_path, patch))
-    assert (done.returncode, done.stdout.strip()) == (0, "True"), done.stderr
-
-
 @pytest.mark.parametrize(
-    ("asked", "has_flash3", "attention", "heads"),
-    [
-        ("auto", True, "flash3", "plain"),
-        ("auto", False, "flash", "plain"),
-        ("flash", True, "flash", "plain"),
-        ("sdpa", True, "sdpa", "plain"),
-        ("triton", True, "flash3", "triton"),
-    ],
+    ("asked", "has_flash3", "attention"),
+    [("auto", True, "flash3"), ("auto", False, "flash"), ("flash", True, "flash"), ("sdpa", True, "sdpa")],
 )
-def test_the_kernels_follow_from_the_settings_and_the_machine(monkeypatch, capsys, asked, has_flash3, attention, heads):
+def test_the_kernels_follow_from_the_settings_and_the_machine(monkeypatch, capsys, asked, has_flash3, attention):
     monkeypatch.setattr(tg, "importable", lambda module: has_flash3)
     monkeypatch.setattr(torch.version, "cuda", "12.8")
     settings = settings_for(PRESET="record", ATTENTION_KERNEL=asked)
     runtime = hopper_runtime(monkeypatch, settings)
     tg.choose_kernels(settings, runtime)
-    assert runtime.kernel_names == {"attention": attention, "heads": heads, "mlp": "triton", "loss": "triton"}
+    assert runtime.kernel_names == {"attention": attention, "mlp": "triton", "loss": "triton"}
     command = "python -m pip install --no-deps flash_attn_3 --index-url https://download.pytorch.org/whl/cu128"
     assert (command in capsys.readouterr().out) == (not has_flash3)
 
 
-@pytest.mark.parametrize("asked", ["flash", "triton"])
-def test_a_kernel_that_was_named_is_never_replaced(monkeypatch, asked):
-    settings = settings_for(PRESET="record", ATTENTION_KERNEL=asked)
+def test_a_kernel_that_was_named_is_never_replaced(monkeypatch):
+    settings = settings_for(PRESET="record", ATTENTION_KERNEL="flash")
     runtime = hopper_runtime(monkeypatch, settings)
-    monkeypatch.setattr(tg, "kernel_mismatch", lambda part, name, *others: "it is far off" * (name == asked))
-    with pytest.raises(tg.UserError, match=rf"ATTENTION_KERNEL={asked} cannot be used \(it is far off\)"):
+    monkeypatch.setattr(tg, "kernel_mismatch", lambda part, name, *others: "it is far off" * (name == "flash"))
+    with pytest.raises(tg.UserError, match=r"ATTENTION_KERNEL=flash cannot be used \(it is far off\)"):
         tg.choose_kernels(settings, runtime)
 
 

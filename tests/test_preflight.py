@@ -1,9 +1,7 @@
 """golf preflight: its forecasts follow the run's own schedules, and it touches neither validation text nor runs."""
 
-import dataclasses
 import json
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +11,6 @@ import train_gpt as tg
 from golf import cli
 from golf.running import preflight
 from golf.running.preflight import forecast, memory, rehearsal, trial
-from golf.running.preflight.report import Report
 
 SMALL = {"NUM_LAYERS": 2, "LOOP_START": 0, "LOOP_END": 0, "NUM_LOOPS": 1, "ITERATIONS": 3, "MICRO_BATCHES": 2}
 NO_SCORERS = {"MIXER_ENABLED": 0, "NGRAM_TILT_ENABLED": 0}
@@ -193,47 +190,6 @@ def test_it_does_without_the_systems_count_of_its_memory(rehearsed, tmp_path, mo
     monkeypatch.setattr(memory, "STATUS", tmp_path / "status")
     report = rehearsed(**NO_SCORERS)
     assert report.fits and report.host_gb is None and report.eval_seconds > 0
-
-
-def found_with(heads, seconds, other_attention=""):
-    kernels = {"attention": "flash3", "heads": heads}
-    report = Report(kernels=kernels, steps=100, step_ms={"context 8": 10 * seconds}, train_seconds=seconds)
-    return {"report": dataclasses.asdict(report), "other_attention": other_attention}
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "advice"),
-    [
-        (
-            found_with("plain", 100, "triton"),
-            found_with("triton", 80),
-            ["Set ATTENTION_KERNEL=triton: a step then takes 20% less time here."],
-        ),
-        (found_with("plain", 100, "triton"), found_with("triton", 99), []),
-        (found_with("plain", 100, "triton"), found_with("triton", 150), []),
-        (
-            found_with("triton", 125, "auto"),
-            found_with("plain", 100),
-            ["Unset ATTENTION_KERNEL: a step then takes 20% less time here."],
-        ),
-        (found_with("triton", 101, "auto"), found_with("plain", 100), []),
-        (
-            found_with("plain", 100, "triton"),
-            {"cause": "It cannot be used.", "is_mistake": True},
-            ["The other attention was not timed. It cannot be used."],
-        ),
-    ],
-)
-def test_it_advises_the_other_attention_only_if_it_wins_by_a_margin(shell, monkeypatch, capsys, first, second, advice):
-    def launch(arguments, variables, processes):
-        found = {None: first, first["other_attention"]: second}[variables.get("ATTENTION_KERNEL")]
-        Path(arguments[2], "found.json").write_text(json.dumps(found))
-        return 0, None
-
-    shell()
-    monkeypatch.setattr(preflight, "launch", launch)
-    assert cli.main(["preflight"]) == 0
-    assert json.loads(capsys.readouterr().out.splitlines()[-1])["advice"] == advice
 
 
 @pytest.mark.parametrize("ranks", [2, 8])

@@ -165,7 +165,7 @@ def test_the_headline_scorer_must_be_enabled():
         ({"PRESET": "demo"}, ()),
         ({"PRESET": "pr2050"}, ("int6.py", "word_hints.py")),
         ({"PRESET": "pr2050", "NGRAM_TILT_ENABLED": 0}, ("int6.py",)),
-        ({"NGRAM_SCOPE": "document", "ATTENTION_KERNEL": "triton"}, ("triton_attention.py", "document_mixer.py")),
+        ({"NGRAM_SCOPE": "document"}, ("document_mixer.py",)),
         ({"NGRAM_SCOPE": "document", "MIXER_ENABLED": 0, "COMPILE": "on"}, ("banded_attention.py",)),
     ],
 )

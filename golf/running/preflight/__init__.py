@@ -15,34 +15,18 @@ import train_gpt as tg
 from golf.running.launch import launch, process_count, with_this_golf
 from golf.running.preflight.report import Report
 
-MARGIN = 0.02  # of the slower kernel's step; a smaller lead may be noise
 
-
-def rehearse_on_ranks(processes: int, *options: str, **variables: str) -> dict[str, Any]:
+def rehearse_on_ranks(processes: int) -> dict[str, Any]:
     """Rank 0's "report", or the "cause" for which there is none; and any "signal" that stopped the ranks."""
     # The trial writes to the disk that the run would, so that its check of the free space holds for the run.
     folder = Path(tg.requested_variables(os.environ).get("ARTIFACT_DIR", "runs")).absolute()
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     with tempfile.TemporaryDirectory(prefix=".preflight-", dir=nearest) as scratch:
-        arguments = ["-m", "golf.running.preflight.rehearsal", scratch, *options]
-        _, signal = launch(arguments, with_this_golf() | variables, processes)
+        arguments = ["-m", "golf.running.preflight.rehearsal", scratch]
+        _, signal = launch(arguments, with_this_golf(), processes)
         path = Path(scratch, "found.json")
         found = json.loads(path.read_bytes()) if path.exists() else {"cause": "The cause is above."}
     return found | {"signal": signal}
-
-
-def compare_attention(report: Report, other: dict[str, Any]) -> None:
-    """`other` is what a trial with the other attention found. It only advises, so a failure there is a note."""
-    rival = Report(**other.get("report", {}))
-    if not rival.step_ms:
-        cause = other.get("cause") or " ".join(rival.problems)
-        report.advice.append(f"The other attention was not timed. {cause}")
-        return
-    report.attention_ms = {trial.attention: trial.mean_step_ms for trial in (report, rival)}
-    lead = 1 - rival.mean_step_ms / report.mean_step_ms
-    if lead >= MARGIN:
-        change = "Set ATTENTION_KERNEL=triton" if rival.attention == "triton" else "Unset ATTENTION_KERNEL"
-        report.advice.append(f"{change}: a step then takes {lead:.0%} less time here.")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -57,11 +41,6 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(dataclasses.asdict(Report()) | {"fits": None}))
         raise tg.RunError(f"The preflight stopped, so there is no verdict on the run. {found['cause']}")
     report = Report(**found["report"])
-    if kernel := found["other_attention"]:  # a run never times its kernels, so that they follow from its settings
-        other = rehearse_on_ranks(processes, "--trial-only", ATTENTION_KERNEL=kernel)
-        if other["signal"]:
-            return 128 + other["signal"]
-        compare_attention(report, other)
     report.preflight_seconds = time.perf_counter() - started
     print(f"\n{report.text()}\n{report.json()}")
     return 0 if report.fits else 1

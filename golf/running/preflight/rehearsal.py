@@ -109,7 +109,7 @@ def rehearse_evaluation(plan: tg.RunPlan, evaluator: tg.Evaluator, report: Repor
         report.forecast_for_eight["eval_seconds"] = evaluation_on_eight(evaluator, lengths, rates)
 
 
-def rehearse(plan: tg.RunPlan, trial_only: bool = False) -> Report:
+def rehearse(plan: tg.RunPlan) -> Report:
     """`plan` is the run's own, except that its folder is a scratch one."""
     report = Report(hardware=plan.hardware, clock_limit=plan.clock_limit)
     if plan.runtime.world < tg.CONTEST_GPUS:
@@ -122,28 +122,16 @@ def rehearse(plan: tg.RunPlan, trial_only: bool = False) -> Report:
 
     plan.runtime.log("preflight: a trial run, with fewer steps and made-up validation text")
     evaluator = run_trial(plan, report)
-    if evaluator and not trial_only:
+    if evaluator:
         rehearse_evaluation(plan, evaluator, report)
     return report
 
 
-def other_attention(plan: tg.RunPlan, report: Report) -> str:
-    """The ATTENTION_KERNEL that is worth a second trial, if there is one."""
-    runtime = plan.runtime
-    if not (report.step_ms and runtime.has_tma and runtime.flash and plan.settings.run.compile != "off"):
-        return ""
-    return "auto" if report.attention == "triton" else "triton"
-
-
-def main(scratch: str, *options: str) -> None:
+def main(scratch: str) -> None:
     device = tg.Runtime.connect()
     try:
         plan = tg.plan_run({**os.environ, "ARTIFACT_DIR": str(Path(scratch, "trial"))}, device)
-        report = rehearse(plan, trial_only="--trial-only" in options)
-        found: dict[str, object] = {
-            "report": dataclasses.asdict(report),
-            "other_attention": other_attention(plan, report),
-        }
+        found: dict[str, object] = {"report": dataclasses.asdict(rehearse(plan))}
     except tg.RunError as error:  # raised on every rank alike
         found = {"cause": str(error), "is_mistake": isinstance(error, tg.UserError)}
     tg.on_rank_zero(lambda: Path(scratch, "found.json").write_text(json.dumps(found)))

@@ -27,7 +27,6 @@ class Report:
     advice: list[str] = field(default_factory=list)  # on what would be better, though the run fits without it
     hardware: str | None = None
     kernels: dict[str, str] = field(default_factory=dict)
-    attention_ms: dict[str, float] = field(default_factory=dict)  # by kernel: the mean training step with it
     steps: int | None = None
     step_ms: dict[str, float] = field(default_factory=dict)  # by context and layer order
     train_seconds: float | None = None
@@ -48,15 +47,6 @@ class Report:
     def fits(self) -> bool:
         return not self.problems
 
-    @property
-    def attention(self) -> str:
-        return "triton" if self.kernels["heads"] == "triton" else self.kernels["attention"]
-
-    @property
-    def mean_step_ms(self) -> float:
-        assert self.train_seconds and self.steps
-        return 1000 * self.train_seconds / self.steps
-
     def json(self) -> str:
         return json.dumps({**dataclasses.asdict(self), "fits": self.fits})
 
@@ -64,7 +54,6 @@ class Report:
         rows = [
             ("Hardware", self.hardware, "{}"),
             ("Kernels", " ".join(f"{part}:{name}" for part, name in self.kernels.items()) or None, "{}"),
-            *((f"  a step with attention {name}", ms, "{:,.1f} ms") for name, ms in self.attention_ms.items()),
             ("Steps", self.steps, "{:,}"),
             *((f"  {stage}", ms, "{:,.1f} ms") for stage, ms in self.step_ms.items()),
             ("Training clock", self.train_seconds, "{:,.1f} s"),
