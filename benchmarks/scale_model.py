@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from common import Figures, add_text_options, cache_path, prepared_data, report, run_script
 
 import train_gpt as tg
@@ -65,8 +67,9 @@ def scaled_variables(arm: str, data: Path) -> dict[str, str]:
         "ITERATIONS": int(one_pass * mean_step_ms(parse_settings(ARMS["record"])) / mean_step_ms(full)),
         "TRAIN_SEQ_SCHEDULE": ",".join(f"{tokens // CONTEXT_DIVISOR}@{until}" for tokens, until in earlier) or 0,
         "TRAIN_SEQ_LEN": last // CONTEXT_DIVISOR,
-        "EVAL_SEQ_LEN": full.score.eval_seq_len // CONTEXT_DIVISOR,
-        "TTT_EVAL_SEQ_LEN": full.score.ttt_eval_seq_len // CONTEXT_DIVISOR,
+        # At full size pr2135 gains by reading more than it was trained on, but a model so small loses by that.
+        "EVAL_SEQ_LEN": last // CONTEXT_DIVISOR,
+        "TTT_EVAL_SEQ_LEN": last // CONTEXT_DIVISOR,
     }
     given = {name: text for name, text in os.environ.items() if name in tg.DECLARED}
     presets = ",".join(variables["PRESET"] for variables in (ARMS[arm], given) if "PRESET" in variables)
@@ -99,27 +102,44 @@ def recalibrated(folder: Path, data: Path) -> tg.Checkpoint:
     return dataclasses.replace(checkpoint, hessians={name: hessian.cpu() for name, hessian in hessians.items()})
 
 
+def copying_loss(checkpoint: tg.Checkpoint) -> float:
+    """Nats a token on the second copy of 40 random tokens, which is low only if the model has induction heads.
+
+    A model so small may or may not grow them in its one pass, and they outweigh every lever of the training.
+    """
+    metadata = checkpoint.metadata
+    model = tg.load_model(metadata, checkpoint.weights, tg.Runtime(tg.RunSettings(), torch.device("cpu")))
+    vocab_size = metadata.config.vocab_size
+    text = torch.randint(vocab_size // 2, vocab_size, (16, 40), generator=torch.Generator().manual_seed(0))
+    ids = F.pad(torch.cat([text, text[:, :-1]], 1), (1, 0), value=tg.BOS)
+    state = model(ids, tg.AttentionLayout(torch.arange(ids.size(1))[None]), metadata.config.visits(metadata.looped))
+    return float(F.cross_entropy(model.logits(state[:, -text.size(1) :]).mT, text))
+
+
 class Scored(NamedTuple):
     result: dict[str, Any]
     nats: dict[str, np.ndarray]  # by stage, of each document
     text_bytes: np.ndarray
+    copying_loss: float
 
 
 def scored(arm: str, args: argparse.Namespace, model_bytes: int) -> Scored:
     data = scale_data(args)
     variables = scaled_variables(arm, data)
     script = tg.counted_script(parse_settings(variables).optional_files)
+    checkpoint = recalibrated(trained(arm, args.seed, data), data)
     with tempfile.TemporaryDirectory() as scratch:
-        checkpoint = Path(scratch, "checkpoint.pt")
-        checkpoint.write_bytes(tg.encode_checkpoint(recalibrated(trained(arm, args.seed, data), data)))
-        export = {"EXPORT_CHECKPOINT": checkpoint, "SUBMISSION_SIZE_CAP": len(script.packed) + model_bytes}
+        path = Path(scratch, "checkpoint.pt")
+        path.write_bytes(tg.encode_checkpoint(checkpoint))
+        export = {"EXPORT_CHECKPOINT": path, "SUBMISSION_SIZE_CAP": len(script.packed) + model_bytes}
         scoring = {"VAL_DOCS": args.docs, "PHASED_TTT_PREFIX_DOCS": math.ceil(PHASE_SHARE * args.docs)}
         run_script("train_gpt.py", **scoring | variables | export, ARTIFACT_DIR=Path(scratch, "run"))
         run = Run.open(Path(scratch, "run"))
         stages = {"prequant": "prequant", "quantized": "quantized", "ttt": "control", "final": run.result["scorer"]}
         nats = {stage: run.documents(scorer)[0] for stage, scorer in stages.items()}
         _, text_bytes = run.documents("control")
-    return Scored(run.result, nats | {"quantization_loss": nats["quantized"] - nats["prequant"]}, text_bytes)
+    nats["quantization_loss"] = nats["quantized"] - nats["prequant"]
+    return Scored(run.result, nats, text_bytes, copying_loss(checkpoint))
 
 
 def bpb_with_interval(nats: np.ndarray, text_bytes: np.ndarray) -> list[float]:
@@ -135,7 +155,8 @@ def describe(name: str, arm: Scored) -> Figures:
     size |= {"weights": weights, "embedding_share": round(math.prod(shapes["embedding"]) / weights, 3)}
     size |= {"bits": round(8 * size["model_bytes"] / weights, 3), "train_seconds": round(arm.result["train_seconds"])}
     size["estimated_h100_step_ms"] = round(mean_step_ms(parse_settings(ARMS[name])), 1)  # at full size
-    return {name: size} | {f"{name}_{stage}": bpb_with_interval(x, arm.text_bytes) for stage, x in arm.nats.items()}
+    stages = {f"{name}_{stage}": bpb_with_interval(nats, arm.text_bytes) for stage, nats in arm.nats.items()}
+    return {name: size, f"{name}_copying_loss": arm.copying_loss} | stages
 
 
 def main() -> None:
