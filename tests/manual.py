@@ -22,7 +22,7 @@ CANNOT_RUN = {
     r"pip install |source \.venv/": "It changes the environment that the tests run in",
     r"python prepare_caseops_data\.py --download ": "It needs the Hub's data sets; test_download.py serves stand-ins",
     r"python benchmarks/gpu_check\.py": "It needs a GPU; test_gpu_check.py rehearses it",
-    r"python -c .import flash_attn": "It needs a GPU",
+    r"python -c .import flash_attn|TRAIN_BATCH_TOKENS=98304 ": "It needs a GPU",
 }
 # Variables win over every preset, so these shrink a command that names one.
 TINY = dict(re.findall(r"(\w+)=(\S+)", tg.PRESETS["smoke"]))
