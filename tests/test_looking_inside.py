@@ -20,8 +20,9 @@ import prepare_caseops_data
 import train_gpt as tg
 from golf.preparing.tokenizer import Tokenizer
 from golf.proving import files
+from golf.proving.claims import claim_verdicts
 from golf.reporting.inspect import token_texts
-from golf.runs import Run
+from golf.runs import Run, find_runs
 
 HOSTILE = 'Café 😀 <script>alert("x")</script> & </div><img src=x onerror=alert(1)>\n  NASA iPhone'
 OPTIONS = {"NUM_LAYERS": 1, "NUM_LOOPS": 0, "ITERATIONS": 150, "VAL_DOCS": 0, "VAL_TOKENS": 0, "RUN_ID": "<b>run"}
@@ -167,6 +168,8 @@ def test_the_shipped_record_agrees_with_its_files_and_its_audit():
     subject = subject_of(shipped / "seed42")
     assert all(verdict.passed for verdict in (files.byte_total(subject), *files.limits(subject.run)))
     assert subject.run.audit()["passed"]
+    claims = claim_verdicts(shipped, find_runs([shipped]))
+    assert {claim.name: claim.passed for claim in claims} == {"submission": True, "baseline": True}
 
 
 def test_a_notebooks_backend_does_not_stop_a_plot(made, tmp_path):

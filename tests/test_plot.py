@@ -128,7 +128,8 @@ def test_each_kind_of_matrix_is_charged_its_bytes_under_either_quantiser(folder)
 def test_runs_of_earlier_releases_are_drawn(golf):
     assert "has no train.log" in golf("plot", *(ROOT / "tests" / f"format{number}" for number in (1, 2, 3)))
     picture = Picture(*ROOT.glob("records/*/*Demo*"))  # whose losses are in the record's logs
-    assert len(picture.curves(0)) == 3 and "3 seeds" in picture.legend[0]
+    assert len(picture.curves(0)) == len(picture.curves(1)) == 3 and "baseline: 3 seeds" in picture.legend[0]
+    assert len(picture.panels["bytes"].patches) > 4  # from the one seed that has its model
 
 
 def test_metrics_saved_on_windows_read_the_same(variant):

@@ -164,6 +164,7 @@ def draw(arms: Sequence[Arm]) -> Figure:
     stage_gaps = gaps(arms, lambda curve: curve.stages, scored_the_same_text)
     runs = [(curve.run, number) for number, arm in enumerate(arms) for curve in arm if curve.run]
     exported = [(run, number) for run, number in runs if run.result.get("artifact_bytes")]
+    exported.sort(key=lambda pair: not pair[0].find("model.golf"))  # a record's baseline has none
     columns = {
         "losses": any(curve.losses for curve in curves),
         "stages": stages,

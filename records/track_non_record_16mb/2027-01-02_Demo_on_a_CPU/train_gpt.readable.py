@@ -157,8 +157,8 @@ class RunSettings:
     )
     attention_kernel: str = setting(
         "auto",
-        "FlashAttention-3, torch's flash kernel or SDPA, of which auto takes the first that runs; or our own",
-        choices=("auto", "flash3", "flash", "sdpa", "triton"),
+        "FlashAttention-3, torch's flash kernel or SDPA, of which auto takes the first that runs",
+        choices=("auto", "flash3", "flash", "sdpa"),
     )
     triton_kernels: bool = setting(True, "On Hopper and later GPUs, fuse the MLP's activation and the loss")
     memory_gb: float = setting(
@@ -191,7 +191,8 @@ class ModelSettings:
     sparse_attn_gate_scale: float = setting(
         0.5, "Multiplies the head gate before its sigmoid", needs="SPARSE_ATTN_GATE_ENABLED"
     )
-    gate_window: int = setting(12, "Channels that the smear and head gates read", low=1)
+    mlp_gate_enabled: bool = setting(True, "Gate the MLP's output")
+    gate_window: int = setting(12, "Channels that the smear, head and MLP gates read", low=1)
     loop_start: int = setting(3, "First looped layer", needs="NUM_LOOPS")
     loop_end: int = setting(5, "Last looped layer", needs="NUM_LOOPS")
     num_loops: int = setting(2, "Extra rounds through the looped layers; 0 is off")
@@ -337,11 +338,7 @@ SCORE_NAMES = tuple(dict.fromkeys(name for kind in SCORERS for name in kind.name
 SCORER_SWITCHES = {name: next(kind.switch.lower() for kind in SCORERS if name in kind.names) for name in SCORE_NAMES}
 
 # What the default run does not use is in golf/optional/. A run counts such a file when its condition holds.
-OPTIONAL_FILES = {
-    "ATTENTION_KERNEL=triton": "triton_attention.py",
-    "QUANTIZER=int6": "int6.py",
-    **{kind.switch: kind.file for kind in SCORERS if kind.file},
-}
+OPTIONAL_FILES = {"QUANTIZER=int6": "int6.py", **{kind.switch: kind.file for kind in SCORERS if kind.file}}
 
 
 @dataclass(frozen=True)
@@ -501,7 +498,7 @@ class Settings:
 AS_PUBLISHED = """
     FUSE_MARKERS=0 MLP_MULT=4 TRAIN_SEQ_LEN=2048 QUANTIZER=int6 GPTQ_CALIBRATION_BATCHES=16 EVAL_SEQ_LEN=2560
     TTT_EVAL_SEQ_LEN=2560 TTT_FIRST_CHUNK=0 PHASED_TTT_PREFIX_DOCS=0 PHASED_TTT_NUM_PHASES=3 TTT_WARM_START_A=0
-    ASYM_LOGIT_RESCALE=0 MIXER_ENABLED=0"""
+    ASYM_LOGIT_RESCALE=0 MIXER_ENABLED=0 MLP_GATE_ENABLED=0"""
 PRESETS = {
     "record": "",
     "pr2135": f"""{AS_PUBLISHED}
@@ -529,7 +526,7 @@ PRESETS = {
         NUM_LAYERS=6 MODEL_DIM=128 NUM_HEADS=2 NUM_KV_HEADS=1 LOOP_START=2 LOOP_END=3 NUM_LOOPS=1
         PARALLEL_START_LAYER=5 QK_GAIN_INIT=2 MAX_WALLCLOCK_SECONDS=90 TRAIN_BATCH_TOKENS=4096 MICRO_BATCHES=4
         TRAIN_SEQ_LEN=256 WARMUP_STEPS=4 MATRIX_LR=0.02 MUON_MOMENTUM=0.95 MIN_STEPS=10 BITS_PER_WEIGHT=3.06
-        GPTQ_CALIBRATION_BATCHES=8 TRAIN_LOG_EVERY=50 EVAL_SEQ_LEN=256 TTT_EVAL_SEQ_LEN=256 TTT_CHUNK_SIZE=48
+        GPTQ_CALIBRATION_BATCHES=2 TRAIN_LOG_EVERY=50 EVAL_SEQ_LEN=256 TTT_EVAL_SEQ_LEN=256 TTT_CHUNK_SIZE=48
         TTT_LORA_RANK=16 TTT_LORA_ALPHA=28.8 TTT_LORA_LR=2e-3 TTT_RECOMPUTE=16 TTT_BATCH_SIZE=16""",
     "smoke": """
         MODEL_DIM=32 NUM_HEADS=4 NUM_KV_HEADS=2 ROPE_DIMS=4 MAX_WALLCLOCK_SECONDS=0 ITERATIONS=8
@@ -893,6 +890,29 @@ def rms_norm(x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=2**-23)
 
 
+def inverse_rms(x: Tensor) -> Tensor:
+    """What rms_norm multiplies by, for a norm whose factor joins others."""
+    return torch.rsqrt(x.square().mean(-1, True) + 2**-23)
+
+
+def unstored(work: Callable[[], Tensor]) -> Tensor:
+    """work(). Left to itself, the compiler would store its steps for the backward pass, in float32."""
+    return recompute_in_backward(work, use_reentrant=False) if torch.compiler.is_compiling() else work()
+
+
+def gated_norm(x: Tensor, gate: Tensor, bias: Tensor, gain: Tensor) -> Tensor:
+    """The MLP's input, scaled so that its output is multiplied by g = sigmoid(gate . x[:window] + bias) (#1941).
+
+    The activation is quadratic, so g MLP(x) = MLP(sqrt(g) x). On this side the gate joins the norm's kernels.
+    """
+    wide = x.float()
+    padding = (0, x.size(-1) - len(gate))  # in one shape, both sums fit into one kernel
+    logit = unstored(lambda: F.pad(x[..., : len(gate)] * gate, padding).sum(-1, True)) + bias
+    root_of_g = (F.logsigmoid(logit) / 2).exp()  # sqrt's slope would be infinite at a closed gate
+    scale = root_of_g * gain * inverse_rms(wide)
+    return (wide * scale).to(x.dtype)
+
+
 def rotary_table(config: ModelSettings) -> Tensor:
     """[MAX_CONTEXT, 2 E]: for each channel of a head a cosine, and then for each a signed sine."""
     frequencies = config.rope_base ** (-torch.arange(0, config.rope_dims, 2).double() / config.rope_dims)
@@ -917,15 +937,13 @@ def norm_and_rotate(x: Tensor, gains: Tensor, rotary: Tensor, config: ModelSetti
     Whole heads are multiplied, by 1 and 0 where nothing rotates: split and joined, they would take several kernels.
     """
     wide = x.float()
-    scale = gains[:, None] * torch.rsqrt(wide.square().mean(-1, True) + 2**-23)
+    scale = gains[:, None] * inverse_rms(wide)
 
     def rotate() -> Tensor:
         cos, sin = rotary.chunk(2, -1)
         return wide * cos + swap_halves(x, config.rope_dims).float() * sin
 
-    # Left to itself, the compiler would store this for the backward pass, in float32.
-    rotated = recompute_in_backward(rotate, use_reentrant=False) if torch.compiler.is_compiling() else rotate()
-    return (rotated * scale).to(x.dtype)
+    return (unstored(rotate) * scale).to(x.dtype)
 
 
 def activation(x: Tensor, config: ModelSettings) -> Tensor:
@@ -966,15 +984,15 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True).transpose(1, 2)
 
 
-def reference_heads(
+def attention_heads(
     joint: Tensor,
     query_gain: Tensor,
     layout: AttentionLayout,
     rotary: Tensor,
     config: ModelSettings,
     xsa: bool,
-    attention: Callable[..., Tensor] = reference_attention,
-    kv_cache: KVCache | None = None,
+    attention: Callable[..., Tensor],
+    kv_cache: KVCache | None,
 ) -> Tensor:
     """All that lies between the attention's two products: from `joint` [B, T, joint_widths] to the heads [B, T, D]."""
     query_width, key_width, *other_widths = config.joint_widths
@@ -1025,7 +1043,6 @@ class Kernels(NamedTuple):
     """The parts of the model that have a faster form on a GPU. One is used only if it agrees with its reference."""
 
     attention: Callable[[Tensor, Tensor, Tensor, AttentionLayout], Tensor] = reference_attention
-    heads: Callable[..., Tensor] = reference_heads  # ATTENTION_KERNEL=triton has its own, which takes no KVCache
     mlp: Callable[[Tensor, Tensor, Tensor, ModelSettings], Tensor] = reference_mlp
     loss: Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]] = reference_loss
 
@@ -1072,6 +1089,9 @@ class Layer(nn.Module):
         self.query_gain = filled(config.qk_gain_init, config.num_heads)
         if config.sparse_attn_gate_enabled:
             self.head_gate = filled(0, config.num_heads, config.gate_window)
+        if config.mlp_gate_enabled:
+            self.mlp_gate = filled(0, config.gate_window)
+            self.mlp_gate_bias = filled(5, 1)
         if config.gated_attention:
             self.dense_gate = filled(0, config.num_heads, dim)
             self.dense_gate_bias = filled(4, config.num_heads)
@@ -1108,8 +1128,8 @@ class Layer(nn.Module):
         attention = self.attention(rms_norm(mixed) * self.depth_scale, matrices, shared, attached)
         if lane is None:
             x = mixed + attention
-            return x + self.mlp(rms_norm(x) * self.depth_scale, matrices, attached), None
-        mlp = self.mlp(rms_norm(lane.x) * self.depth_scale, matrices, attached)
+            return x + self.mlp(self.mlp_input(x), matrices, attached), None
+        mlp = self.mlp(self.mlp_input(lane.x), matrices, attached)
         return (
             lane.carry[0] * x + lane.write[0, 0] * attention + lane.write[1, 0] * mlp,
             lane.carry[1] * lane.x + lane.write[0, 1] * attention + lane.write[1, 1] * mlp,
@@ -1128,11 +1148,7 @@ class Layer(nn.Module):
             joint = self.add_to_part(joint, -2, self.dense_gate_bias.to(x.dtype).expand(*x.shape[:2], -1))
 
         inputs = (joint, self.query_gain, shared.layout, shared.rotary, config, self.xsa)
-        if attached.kv_cache is None and self.kernels.heads is not reference_heads:
-            heads = self.kernels.heads(*inputs)
-        else:
-            heads = reference_heads(*inputs, self.kernels.attention, attached.kv_cache)
-
+        heads = attention_heads(*inputs, self.kernels.attention, attached.kv_cache)
         y = attached.product("attn_out", heads, matrices.attn_out)
         if "attn_out" in changes:
             # This adapter reads the sublayer's input, not the heads: it is a bypass around the attention.
@@ -1143,6 +1159,11 @@ class Layer(nn.Module):
         start = sum(self.config.joint_widths[:index])
         stop = start + self.config.joint_widths[index]
         return joint + torch.zeros_like(joint).slice_scatter(change, -1, start, stop)
+
+    def mlp_input(self, x: Tensor) -> Tensor:
+        if self.config.mlp_gate_enabled:
+            return gated_norm(x, self.mlp_gate, self.mlp_gate_bias, self.depth_scale)
+        return rms_norm(x) * self.depth_scale
 
     def mlp(self, x: Tensor, matrices: LayerMatrices, attached: Attachments) -> Tensor:
         if attached.product is not plain_product:  # a fused kernel would not show it the hidden units
@@ -1809,25 +1830,24 @@ def backpropagate(grad: Tensor, output: Tensor, inputs: Sequence[Tensor]) -> tup
 
 
 def measuring_product(model: GPT, index: int, hessians: Mapping[str, Tensor]) -> Callable[..., Tensor]:
-    """For one layer: a product that adds x x' of its inputs to the Hessians, and g g' of its output's gradients."""
+    """For one layer: a product that adds its inputs x, and the gradients g at its outputs, to the Hessians."""
     layer = cast(Layer, model.layers[index])
     prefix = f"layers.{index}."
     output_scales = {"attn_out": layer.attn_scale, "mlp_down": layer.mlp_scale}  # a weight's errors pass through them
 
     def measure_gradient(name: str, x: Tensor, grad: Tensor) -> None:
-        if name != "joint":
-            add_second_moment(hessians[f"{prefix}{name}:output"], grad * output_scales.get(name, 1))
-            return
-        query, key, value, *_ = grad.split(model.config.joint_widths, -1)
-        add_second_moment(hessians[f"{prefix}query:output"], query)
-        add_second_moment(hessians[f"{prefix}key:output"], key)
-        add_weighted_moments(hessians[f"{prefix}value:input"], hessians[f"{prefix}value:output"], x, value)
+        if name == "joint":
+            parts = dict(zip(JOINT_MATRICES, grad.split(model.config.joint_widths, -1), strict=False))
+        else:
+            parts = {name: grad * output_scales.get(name, 1)}
+        for matrix, part in parts.items():
+            add_weighted_moments(hessians[f"{prefix}{matrix}:input"], hessians[f"{prefix}{matrix}:output"], x, part)
 
     def product(name: str, x: Tensor, matrix: Tensor) -> Tensor:
         y = F.linear(x, matrix)
         if name not in MEASURED_PRODUCTS:
             return y
-        add_second_moment(hessians[hessian_name(prefix + name)], x)
+        add_second_moment(hessians[hessian_name(prefix + name)], x)  # unweighted, for int6
         if y.requires_grad:
             y.register_hook(functools.partial(measure_gradient, name, x))
         return y
@@ -1841,10 +1861,10 @@ def add_second_moment(total: Tensor, x: Tensor) -> None:
 
 
 def add_weighted_moments(input_total: Tensor, output_total: Tensor, x: Tensor, grad: Tensor) -> None:
-    """Each token's |g|^2 moves from g g' to x x', which leaves their product as it is. Section 6 says why."""
+    """Add |g|^2 x x' to H, and |x|^2 g g' / |g| to G. Section 6 says why."""
     size = grad.float().norm(dim=-1, keepdim=True)
     add_second_moment(input_total, x * size)
-    add_second_moment(output_total, grad / size.clamp_min(1e-20))
+    add_second_moment(output_total, grad * (x.float().norm(dim=-1, keepdim=True) * size.clamp_min(1e-20).rsqrt()))
 
 
 def is_measured_by_gradient(name: str) -> bool:
@@ -1871,7 +1891,7 @@ def hessian_shapes(weights: Mapping[str, Sequence[int]], with_gradients: bool) -
         for name, (outputs, inputs) in matrices.items():
             is_diagonal = name == "embedding" or is_measured_by_gradient(name)
             shapes[f"{name}:output"] = (outputs,) if is_diagonal else (outputs, outputs)
-            if name.endswith(".value"):
+            if not is_diagonal:
                 shapes[f"{name}:input"] = (inputs, inputs)  # for add_weighted_moments
         shapes["embedding:lookup"] = shapes["embedding"]
     return shapes
@@ -1912,9 +1932,10 @@ class Checkpoint:
 # where H is the second moment of the matrix's inputs and G that of the gradients at its outputs (K-FAC; Martens and
 # Grosse, 2015). Calibration measured both.
 #
-# That takes inputs and gradients to be independent, which fails for the value matrix. A few tokens that all others
-# attend to (attention sinks) get most of its gradient, so G would ask for their precision on every input.
-# There H counts each token by its |g|^2, and G is the second moment of g / |g|.
+# That takes inputs x and gradients g to be independent, which they are not. A closed MLP gate makes both small, and a
+# few tokens that all others attend to (attention sinks) get most of the keys' and values' gradient. A token really
+# costs (g' E x)^2 / 2, so each side counts it by its size on the other: H sums |g|^2 x x', and G sums |x|^2 g g' / |g|
+# and is scaled to a trace of 1. Dividing by |g| keeps a few huge gradients from deciding G.
 #
 # Error feedback. Write H = U diag(h)^2 U' and G = W diag(g)^2 W', with U and W upper triangular with ones on the
 # diagonal. With R = E U and Z = W' R, the cost is a plain sum of squares:
@@ -2107,29 +2128,30 @@ def even_bins(arrays: Arrays, name: str) -> np.ndarray:
 
 # Feedback moves errors into directions that seem to cost nothing. Damping limits that, since such errors still widen
 # the codes, and since small eigenvalues are measured badly, most of all G's: gradients are heavy-tailed.
-INPUT_DAMPING = 0.02
+INPUT_DAMPING = 0.03
 OUTPUT_DAMPING = 0.1
 
 
 def cost_hessians(checkpoint: Checkpoint, name: str) -> tuple[Tensor, Tensor]:
     """A matrix's H and G, damped."""
-    inputs = checkpoint.hessians.get(f"{name}:input", checkpoint.hessians[hessian_name(name)])
+    inputs = checkpoint.hessians[hessian_name(name)]
     outputs = checkpoint.hessians[f"{name}:output"]
+    total = outputs.trace() if outputs.dim() == 2 else outputs.sum()
+    shares = outputs / total.clamp_min(1e-30)
     if name == "embedding":
         # It is both head and input table. With e the error of token v's row, and share[v] = G[v] / sum(G):
         #     as the head it costs      G[v] e H e' / 2
         #     as the table it costs     share[v] e L e' / 2
         # L is the second moment of the gradient at the lookups, and a token is looked up about as often as it is
         # predicted. Their sum has the usual form, with sum(G) H + L on the input side and the shares on the other.
-        total = outputs.sum()
-        shares = outputs / total.clamp_min(1e-12)
         return damped(inputs * total + checkpoint.hessians["embedding:lookup"]), damped(shares)
-    if is_measured_by_gradient(name):  # each side holds the whole cost, so one is cut to shares
-        return damped(inputs, INPUT_DAMPING), damped(outputs / outputs.sum().clamp_min(1e-30), OUTPUT_DAMPING)
-    # Both sides were summed over the layer's visits, so their product would count each visit that many times.
-    metadata = checkpoint.metadata
-    visits = metadata.config.visits(metadata.looped).count(int(name.split(".")[1]))
-    return damped(inputs, INPUT_DAMPING), damped(outputs / visits, OUTPUT_DAMPING)
+    if not is_measured_by_gradient(name):
+        metadata = checkpoint.metadata
+        visits = metadata.config.visits(metadata.looped).count(int(name.split(".")[1]))
+        weighted = checkpoint.hessians.get(f"{name}:input")  # which an older checkpoint lacks
+        # H adds up the visits as if they were independent, but they meet the same errors with much the same inputs.
+        inputs = (inputs * total / visits if weighted is None else weighted) * visits**0.5
+    return damped(inputs, INPUT_DAMPING), damped(shares, OUTPUT_DAMPING)
 
 
 class TrellisMatrix:
@@ -3852,6 +3874,7 @@ Value = TypeVar("Value")
 # Stored files that lack a setting were made before it existed, when the entry behaved as these values say.
 BEFORE_DECLARED = {
     "FUSE_MARKERS": False,
+    "MLP_GATE_ENABLED": False,
     "TRAIN_SEQ_SCHEDULE": "0",  # it was stored as empty
     "TTT_FIRST_CHUNK": 0,
     "TTT_CHUNK_GROWTH": 0.0,
@@ -4010,15 +4033,13 @@ class Runtime:
         self.has_tma = flash and info.capability >= 9  # Hopper's tensor memory accelerator, which up_kernel needs
         libraries = {"flash3": self.suits_flash3 and importable("flash_attn_interface"), "flash": flash, "sdpa": True}
         self.attention_kernels = [name for name, can_run in libraries.items() if can_run]  # fastest first
-        usable = self.attention_kernels + ["triton"] * self.has_tma
-        if run.attention_kernel not in ("auto", *usable):
+        if run.attention_kernel not in ("auto", *self.attention_kernels):
             advice = f" {flash3_advice()}" if self.suits_flash3 and run.attention_kernel == "flash3" else ""
-            raise UserError(
-                f"ATTENTION_KERNEL={run.attention_kernel} cannot run here. Use one of: {', '.join(usable)}.{advice}"
-            )
+            usable = ", ".join(self.attention_kernels)
+            raise UserError(f"ATTENTION_KERNEL={run.attention_kernel} cannot run here. Use one of: {usable}.{advice}")
         # The references, until choose_kernels has checked the fast ones.
         self.kernels = Kernels()
-        self.kernel_names = {"attention": "sdpa", "heads": "plain", "mlp": "plain", "loss": "plain"}
+        self.kernel_names = {"attention": "sdpa", "mlp": "plain", "loss": "plain"}
 
     @staticmethod
     def connect() -> torch.device:
@@ -5094,7 +5115,8 @@ def check_training_shards(dataset: Dataset, split: Split, config: ModelSettings,
 # 13. Checks of stored files
 # ======================================================================================================================
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
+WEIGHTED_IN_FORMAT = {1: (), 2: ("value:input",)}  # the only weighted moments that older checkpoints have
 # So that no file can ask for absurd memory.
 MOST_WEIGHTS = 2**28
 MOST_VISITS = 4096
@@ -5174,8 +5196,8 @@ def decode_checkpoint(content: bytes, file: str) -> Checkpoint:
         checkpoint = Checkpoint(read_metadata(stored.pop("card"), file), **stored)
         of_weights = weight_shapes(checkpoint.metadata.config)
         of_hessians = hessian_shapes(of_weights, with_gradients="embedding:output" in checkpoint.hessians)
-        if version == 1:  # it has no weighted moments
-            of_hessians = {name: shape for name, shape in of_hessians.items() if not name.endswith(":input")}
+        weighted = WEIGHTED_IN_FORMAT.get(version, ":input")
+        of_hessians = {name: x for name, x in of_hessians.items() if ":input" not in name or name.endswith(weighted)}
         for tensors, shapes in ((checkpoint.weights, of_weights), (checkpoint.hessians, of_hessians)):
             require({name: tensor.shape for name, tensor in tensors.items()} == shapes, "shapes")
             require(sum(tensor.nbytes for tensor in tensors.values()) <= len(content), "sizes")
@@ -5257,6 +5279,9 @@ class TTTCompiler:
         if score.ttt_uses_kv_cache:  # keys from the cache make another graph
             longer = min(window, 2 * uncached)
             steps.append((rows, longer, longer - uncached))
+        # In torch 2.11, attention's backward pass has one graph for multiples of 8 tokens, and one for other lengths.
+        of_other_kind = max(2, uncached - (uncached % 8 or 1))
+        steps.append((rows, of_other_kind, min(chunk_size, of_other_kind)))
 
         def take_step(documents: int, read: int, scored: int) -> None:
             ids = torch.zeros(documents, read, dtype=torch.long, device=evaluator.runtime.device)
@@ -5402,7 +5427,7 @@ class Tiling(NamedTuple):
     stages: int
 
 
-UP_TILINGS = {False: Tiling(128, 256, 64, 8, 3), True: Tiling(128, 128, 64, 8, 4)}  # by BACKWARD
+UP_TILINGS = {False: Tiling(128, 256, 64, 8, 3), True: Tiling(128, 256, 32, 8, 4)}  # by BACKWARD
 
 
 def operator(name: str, schema: str) -> Callable[[Any], Any]:
@@ -5485,15 +5510,13 @@ KERNEL_TOLERANCE = 0.02  # of a result's norm: bfloat16 against float32
 def fast_kernel(part: str, name: str) -> Any:
     if part == "attention":
         return {"flash3": flash3_attention, "flash": flash_attention}[name]
-    return optional("triton_heads", "triton_attention.py")() if part == "heads" else triton_kernels()[part]
+    return triton_kernels()[part]
 
 
 def formula_mismatch(part: str, config: ModelSettings) -> str:
     """A Triton kernel has a formula of the model built in. A small change to it would hide in bfloat16's rounding."""
     x = torch.linspace(-4, 4, 1001)
     cap = config.logit_softcap
-    if part == "heads" and not optional("has_the_models_formula", "triton_attention.py")(config):
-        return "the model's reference_heads is not the kernel's"
     if part == "mlp" and not torch.allclose(activation(x, config), F.leaky_relu(x, 0.5).square(), atol=1e-6):
         return "the model's activation is not the kernel's"
     if part == "loss" and not torch.allclose(softcap(cap * x, cap) / cap, x.tanh(), atol=1e-6):
@@ -5522,8 +5545,6 @@ def kernel_test_cases(part: str, config: ModelSettings, tokens: int, runtime: Ru
     text = synthetic_tokens(tokens - 9, 99, document_length=min(tokens * 2 // 3, 1500))
     packed = shape.upload(shape.pack(text)[0], runtime).layout
     joint = random(1, tokens, sum(config.joint_widths))
-    if part == "heads":
-        return optional("heads_test_cases", "triton_attention.py")(joint, packed, config)
     # Parts of the joint product, so that they have its strides.
     qkv = [x.unflatten(-1, (-1, config.head_dim)) for x in joint.split(config.joint_widths, -1)[:3]]
     return [[*qkv, packed], [*qkv, AttentionLayout(packed.positions)]]
@@ -5570,12 +5591,7 @@ def choose_kernels(settings: Settings, runtime: Runtime) -> None:
     if asked == "auto" and runtime.suits_flash3 and "flash3" not in libraries:
         runtime.log(f"note: {flash3_advice()}")
     fused = ["triton"] if settings.run.triton_kernels and runtime.has_tma else []
-    candidates = {
-        "attention": [name for name in libraries if name != "sdpa"],
-        "heads": ["triton"] if asked == "triton" else [],
-        "mlp": fused,
-        "loss": fused,
-    }
+    candidates = {"attention": [name for name in libraries if name != "sdpa"], "mlp": fused, "loss": fused}
     for part, names in candidates.items():
         for name in names:
             mismatch = formula_mismatch(part, settings.model) or kernel_mismatch(part, name, settings.model, runtime)
@@ -5584,7 +5600,7 @@ def choose_kernels(settings: Settings, runtime: Runtime) -> None:
                 runtime.kernels = runtime.kernels._replace(**{part: fast_kernel(part, name)})
                 runtime.kernel_names[part] = name
                 break
-            if name == asked and part in ("attention", "heads"):
+            if name == asked:
                 raise UserError(f"ATTENTION_KERNEL={asked} cannot be used ({failure}). Unset it.")
             runtime.log(f"kernel_refused:{part}:{name} ({failure})")
 
@@ -5680,8 +5696,7 @@ def counted_script(optional_files: tuple[str, ...] = ()) -> CountedScript:
         if is_packed(source):
             raise UserError(f"This packed script was made without {missing[0]}. Run the readable train_gpt.py.")
         texts = [f"SPLICED_FILES: tuple[str, ...] = {(*SPLICED_FILES, *missing)!r}\n"]
-        for file in missing:  # the attention takes part in training, so it goes into the core
-            texts.insert(0 if file == "triton_attention.py" else len(texts), optional_source(file)[1])
+        texts += [optional_source(file)[1] for file in missing]
         source = SPLICE_POINT.sub(lambda _: "\n\n".join(texts), source.decode()).encode()
     packed = pack_script(source)
     core = SPLICE_POINT.split(unpack_script(packed))[0]
