@@ -8,6 +8,7 @@ from golf.preparing.official import CUT_TARGETS, VALIDATION_BYTES, VALIDATION_DO
 from golf.runs import Run
 
 SIZE_CAP = 16_000_000
+CONTEST_RANKS = 8
 LEAST_GAIN, SIGNIFICANCE = 0.005, 0.01  # nats a token, and p
 LEAST_SEEDS = 3  # of a record
 CASEOPS_NATS_PER_BPB = math.log(2) * VALIDATION_BYTES / CUT_TARGETS

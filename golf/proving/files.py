@@ -113,7 +113,7 @@ def overlap(subject: Subject) -> Verdict:
 
 def clock_limit(run: Run, hardware: str) -> float:
     """From the ranks, and not from the limit that the run reported."""
-    stretch = tg.CONTEST_GPUS / most_ranks(hardware) if run.settings.get("EQUAL_GPU_SECONDS") else 1
+    stretch = contest.CONTEST_RANKS / most_ranks(hardware) if run.settings.get("EQUAL_GPU_SECONDS") else 1
     return tg.CONTEST_SECONDS * max(1, stretch)
 
 
@@ -131,5 +131,5 @@ def limits(run: Run) -> Iterator[Verdict]:
         for name, (spent, limit) in clocks.items()
     )
     if any(limit > tg.CONTEST_SECONDS for _, limit in clocks.values()):
-        detail += f", under EQUAL_GPU_SECONDS: on {tg.CONTEST_GPUS} GPUs each limit is {tg.CONTEST_SECONDS}"
+        detail += f", under EQUAL_GPU_SECONDS: on {contest.CONTEST_RANKS} GPUs each limit is {tg.CONTEST_SECONDS}"
     yield Verdict("clocks", all((spent or 0) <= limit for spent, limit in clocks.values()), detail)

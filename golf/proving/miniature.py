@@ -38,7 +38,7 @@ class Miniature:
 
     @property
     def ranks(self) -> int:
-        return min(tg.CONTEST_GPUS, most_ranks(self.run.training_hardware))
+        return min(contest.CONTEST_RANKS, most_ranks(self.run.training_hardware))
 
     def twins(self) -> tuple[Twin, Twin]:
         settings = self.run.settings

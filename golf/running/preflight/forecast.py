@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import train_gpt as tg
+from golf.contest import CONTEST_RANKS
 
 
 def share_on_eight(parts: int, ranks: int) -> float:
     """Of the time that `ranks` take for equal parts that are dealt out in turn, the share that eight would take."""
-    return math.ceil(parts / tg.CONTEST_GPUS) / math.ceil(parts / ranks)
+    return math.ceil(parts / CONTEST_RANKS) / math.ceil(parts / ranks)
 
 
 class StepShape(NamedTuple):

@@ -13,6 +13,7 @@ import numpy as np
 import torch.distributed as dist
 
 import train_gpt as tg
+from golf.contest import CONTEST_RANKS
 from golf.running.preflight import memory, timings
 from golf.running.preflight.forecast import EvalRates, batch_shapes, forecast_evaluation, share_on_eight
 from golf.running.preflight.report import Report, empty_forecast
@@ -76,7 +77,7 @@ def evaluation_on_eight(evaluator: tg.Evaluator, lengths: np.ndarray, rates: Eva
     rows = math.ceil(timings.PHASE_TOKENS / tg.plan_phase_rows(evaluator).tokens)
     phase_token = rates.phase_token * share_on_eight(rows, evaluator.runtime.world)
     shared = dataclasses.replace(rates, phase_token=phase_token)
-    return forecast_evaluation(evaluator, lengths, shared, tg.CONTEST_GPUS).seconds
+    return forecast_evaluation(evaluator, lengths, shared, CONTEST_RANKS).seconds
 
 
 def rehearse_evaluation(plan: tg.RunPlan, evaluator: tg.Evaluator, report: Report) -> None:
@@ -112,7 +113,7 @@ def rehearse_evaluation(plan: tg.RunPlan, evaluator: tg.Evaluator, report: Repor
 def rehearse(plan: tg.RunPlan) -> Report:
     """`plan` is the run's own, except that its folder is a scratch one."""
     report = Report(hardware=plan.hardware, clock_limit=plan.clock_limit)
-    if plan.runtime.world < tg.CONTEST_GPUS:
+    if plan.runtime.world < CONTEST_RANKS:
         report.forecast_for_eight = empty_forecast()
     if not plan.settings.run.prequant_only:  # which has no evaluation to find room for
         report.problems += memory.host_memory_problems(plan)
